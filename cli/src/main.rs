@@ -1,0 +1,3 @@
+//! The `softverbs` command.
+
+fn main() {}

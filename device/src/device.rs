@@ -1,0 +1,186 @@
+//! The verbs of one NIC.
+#![allow(
+    unsafe_code,
+    reason = "declares the calls that lend memory to a device"
+)]
+
+use std::fmt::Debug;
+use std::task::{Context, Poll};
+
+use crate::{
+    Access, Address, Ah, AsyncEvent, Channel, Completion, Cq, DeviceAttr, Dm, Gid, GidEntry, Mr,
+    Mw, Pd, PortAttr, PostError, Qp, QpAttr, QpInit, QpMask, QueuePair, RecvRequest, Region,
+    RegionChange, Result, SendFlags, SendRequest, Span, Srq, SrqAttr, Window, WindowBind,
+    WindowType,
+};
+
+/// An open NIC, real or emulated. Each method is the verb of the same name, and its man page
+/// applies. Dropping the device destroys whatever it still holds.
+pub trait Device: Debug + Send + Sync {
+    /// Its name, such as `mlx5_0`.
+    fn name(&self) -> &str;
+
+    /// Its limits and abilities.
+    fn query_device(&self) -> Result<DeviceAttr>;
+
+    /// The state of a port. Ports count from 1.
+    fn query_port(&self, port: u8) -> Result<PortAttr>;
+
+    /// The filled entries of a port's GID table, in order.
+    fn query_gids(&self, port: u8) -> Result<Vec<GidEntry>>;
+
+    /// A port's whole pkey table, in host byte order.
+    fn query_pkeys(&self, port: u8) -> Result<Vec<u16>>;
+
+    /// Takes the next asynchronous event, or has `cx` woken when there is one. Only the latest
+    /// waker is kept. The real backend needs a tokio runtime with I/O.
+    fn poll_async_event(&self, cx: &mut Context<'_>) -> Poll<Result<AsyncEvent>>;
+
+    /// Makes a protection domain.
+    fn alloc_pd(&self) -> Result<Pd>;
+
+    /// Destroys a protection domain that nothing uses.
+    fn dealloc_pd(&self, pd: Pd) -> Result<()>;
+
+    /// Registers memory.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay allocated until the region is deregistered. With a remote right,
+    /// peers may use that right at any moment until then.
+    unsafe fn reg_mr(&self, pd: Pd, span: Span, access: Access) -> Result<Region>;
+
+    /// Changes a region, whose keys may change with it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Device::reg_mr`], with the new memory and rights.
+    unsafe fn rereg_mr(&self, mr: Mr, change: RegionChange) -> Result<Region>;
+
+    /// Revokes a region's keys. Once this succeeds, the device no longer touches its memory.
+    fn dereg_mr(&self, mr: Mr) -> Result<()>;
+
+    /// Makes an unbound memory window.
+    fn alloc_mw(&self, pd: Pd, kind: WindowType) -> Result<Window>;
+
+    /// Posts the bind of a type 1 window to `qp`, and gives the key that it will have.
+    ///
+    /// # Safety
+    ///
+    /// Peers may use the window's rights at any moment until it is unbound or destroyed.
+    unsafe fn bind_mw(
+        &self,
+        qp: Qp,
+        mw: Mw,
+        id: u64,
+        flags: SendFlags,
+        bind: WindowBind,
+    ) -> Result<u32>;
+
+    /// Destroys a memory window.
+    fn dealloc_mw(&self, mw: Mw) -> Result<()>;
+
+    /// Allocates the NIC's own memory.
+    fn alloc_dm(&self, length: usize) -> Result<Dm>;
+
+    /// Copies into the NIC's memory.
+    fn write_dm(&self, dm: Dm, offset: u64, data: &[u8]) -> Result<()>;
+
+    /// Copies out of the NIC's memory.
+    fn read_dm(&self, dm: Dm, offset: u64, data: &mut [u8]) -> Result<()>;
+
+    /// Registers part of the NIC's memory, which needs [`Access::ZERO_BASED`].
+    fn reg_dm_mr(&self, pd: Pd, dm: Dm, offset: u64, length: u64, access: Access)
+    -> Result<Region>;
+
+    /// Frees NIC memory that no region uses.
+    fn free_dm(&self, dm: Dm) -> Result<()>;
+
+    /// Makes a completion channel.
+    fn create_channel(&self) -> Result<Channel>;
+
+    /// Takes the next event of a channel, or has `cx` woken when there is one. Only the latest
+    /// waker is kept. The real backend needs a tokio runtime with I/O.
+    fn poll_cq_event(&self, channel: Channel, cx: &mut Context<'_>) -> Poll<Result<Cq>>;
+
+    /// Destroys a channel that no completion queue uses.
+    fn destroy_channel(&self, channel: Channel) -> Result<()>;
+
+    /// Makes a completion queue, and gives the size granted.
+    fn create_cq(&self, entries: u32, channel: Option<Channel>) -> Result<(Cq, u32)>;
+
+    /// Resizes a completion queue, and gives the size granted.
+    fn resize_cq(&self, cq: Cq, entries: u32) -> Result<u32>;
+
+    /// Moves completions into `completions`, and says how many. It never blocks.
+    fn poll_cq(&self, cq: Cq, completions: &mut [Completion]) -> Result<usize>;
+
+    /// Asks for one event on the queue's channel when the next completion is added. Those that
+    /// it holds already raise none, so poll once more before waiting.
+    fn req_notify_cq(&self, cq: Cq, solicited_only: bool) -> Result<()>;
+
+    /// Destroys a completion queue that no queue pair uses.
+    fn destroy_cq(&self, cq: Cq) -> Result<()>;
+
+    /// Makes a queue pair in RESET.
+    fn create_qp(&self, pd: Pd, init: &QpInit) -> Result<QueuePair>;
+
+    /// Sets the attributes that `mask` names, all or none.
+    fn modify_qp(&self, qp: Qp, attr: &QpAttr, mask: QpMask) -> Result<()>;
+
+    /// A queue pair's attributes.
+    fn query_qp(&self, qp: Qp) -> Result<QpAttr>;
+
+    /// Why a queue pair failed, in one sentence. Hardware does not know, and gives `None`.
+    fn explain(&self, qp: Qp) -> Option<String>;
+
+    /// Destroys a queue pair. Once this succeeds, its work no longer touches memory.
+    fn destroy_qp(&self, qp: Qp) -> Result<()>;
+
+    /// Posts work to a send queue.
+    ///
+    /// # Safety
+    ///
+    /// The device owns the memory that a request names until that request, or a later one of the
+    /// same queue, has completed. Inline data must be readable during the call.
+    unsafe fn post_send(&self, qp: Qp, requests: &[SendRequest<'_>]) -> Result<(), PostError>;
+
+    /// Posts work to a receive queue.
+    ///
+    /// # Safety
+    ///
+    /// The device owns the memory that a request names until it has completed.
+    unsafe fn post_recv(&self, qp: Qp, requests: &[RecvRequest<'_>]) -> Result<(), PostError>;
+
+    /// Makes a shared receive queue, and gives the size granted.
+    fn create_srq(&self, pd: Pd, attr: SrqAttr) -> Result<(Srq, SrqAttr)>;
+
+    /// Resizes a shared receive queue, arms its limit event, or both.
+    fn modify_srq(&self, srq: Srq, max_wr: Option<u32>, limit: Option<u32>) -> Result<()>;
+
+    /// A shared receive queue's size and limit.
+    fn query_srq(&self, srq: Srq) -> Result<SrqAttr>;
+
+    /// Posts work to a shared receive queue.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Device::post_recv`].
+    unsafe fn post_srq_recv(&self, srq: Srq, requests: &[RecvRequest<'_>])
+    -> Result<(), PostError>;
+
+    /// Destroys a shared receive queue that no queue pair uses.
+    fn destroy_srq(&self, srq: Srq) -> Result<()>;
+
+    /// Makes an address handle.
+    fn create_ah(&self, pd: Pd, address: &Address) -> Result<Ah>;
+
+    /// Destroys an address handle.
+    fn destroy_ah(&self, ah: Ah) -> Result<()>;
+
+    /// Has a UD queue pair receive a multicast group's datagrams.
+    fn attach_mcast(&self, qp: Qp, group: Gid, lid: u16) -> Result<()>;
+
+    /// Undoes [`Device::attach_mcast`].
+    fn detach_mcast(&self, qp: Qp, group: Gid, lid: u16) -> Result<()>;
+}

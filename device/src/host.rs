@@ -1,0 +1,78 @@
+//! The machine that a program runs on.
+
+use std::fmt::Debug;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::{BoxFuture, Connection, Device, DeviceInfo, Interface, Listener, Result};
+
+/// What stands behind a host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backing {
+    /// The machine's own drivers.
+    Real,
+    /// The emulator, among real processes and in real time.
+    Emulated,
+    /// The emulator, on one thread and in virtual time. Code must then not spin, read the
+    /// system's clock, or reach the operating system except through the host.
+    Simulated,
+}
+
+/// Tells hosts and processes apart.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Identity {
+    /// The host's name, for people.
+    pub hostname: String,
+    /// Equal for two processes only if they are on one machine, and so might share memory.
+    pub machine: String,
+    /// The process's id on that machine.
+    pub process: u32,
+}
+
+impl Identity {
+    /// The identity of one process.
+    pub fn new(hostname: impl Into<String>, machine: impl Into<String>, process: u32) -> Self {
+        Self {
+            hostname: hostname.into(),
+            machine: machine.into(),
+            process,
+        }
+    }
+}
+
+/// A machine, real or emulated. Code that learns about its machine only through this trait can
+/// be tested on any machine at all.
+pub trait Host: Debug + Send + Sync {
+    /// What stands behind it.
+    fn backing(&self) -> Backing;
+
+    /// Who it is.
+    fn identity(&self) -> Identity;
+
+    /// Its RDMA devices, of which there is at least one, or why there is none.
+    fn devices(&self) -> Result<Vec<DeviceInfo>>;
+
+    /// Opens a device by name.
+    fn open(&self, name: &str) -> Result<Arc<dyn Device>>;
+
+    /// How many bytes this process may register; `None` for no limit.
+    fn memlock_limit(&self) -> Option<u64>;
+
+    /// Its network interfaces that are up.
+    fn interfaces(&self) -> Vec<Interface>;
+
+    /// A random number, which in simulation follows from the seed.
+    fn random(&self) -> u64;
+
+    /// The addresses that `HOST:PORT` stands for.
+    fn resolve<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>>;
+
+    /// Listens for byte streams. Port 0 picks a free one.
+    fn listen(&self, address: SocketAddr) -> BoxFuture<'_, io::Result<Box<dyn Listener>>>;
+
+    /// Opens a byte stream to a listener.
+    fn dial(&self, address: SocketAddr) -> BoxFuture<'_, io::Result<Connection>>;
+}

@@ -1,0 +1,1 @@
+//! The C faces of the softverbs emulator: libibverbs and librdmacm.

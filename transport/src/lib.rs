@@ -1,0 +1,1 @@
+//! A tensor transport over RDMA, shared memory and TCP.
