@@ -6,6 +6,8 @@
 #[macro_use]
 mod macros;
 
+#[doc(hidden)]
+pub mod abi;
 mod address;
 mod attributes;
 mod bootstrap;

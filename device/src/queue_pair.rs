@@ -1,5 +1,8 @@
 //! Queue pairs: how they are made and the attributes that connect them.
-#![allow(missing_docs, reason = "the man pages describe the fields and flags named after C")]
+#![allow(
+    missing_docs,
+    reason = "the man pages describe the fields and flags named after C"
+)]
 
 use crate::{Access, Address, Cq, Device, Mtu, Qp, Result, Srq};
 

@@ -1,0 +1,246 @@
+//! Addresses, and the attributes of devices, ports and queues.
+
+use std::ffi::c_int;
+
+use crate::abi::*;
+use crate::{
+    Access, Address, DeviceAttr, DeviceFlags, Gid, GlobalRoute, LinkLayer, Mtu, PortAttr,
+    PortState, QpAttr, QpCaps, QpMask, QpState, SrqAttr,
+};
+
+/// Converts both ways between structs whose fields have the same names and types.
+macro_rules! alike {
+    ($ours:ident, $theirs:ident, $($field:ident)+) => {
+        impl From<$ours> for $theirs {
+            fn from(value: $ours) -> Self {
+                Self { $($field: value.$field.into(),)+ }
+            }
+        }
+
+        impl From<$theirs> for $ours {
+            fn from(value: $theirs) -> Self {
+                Self { $($field: value.$field.into(),)+ }
+            }
+        }
+    };
+}
+
+alike!(QpCaps, ibv_qp_cap, max_send_wr max_recv_wr max_send_sge max_recv_sge max_inline_data);
+alike!(SrqAttr, ibv_srq_attr, max_wr max_sge srq_limit);
+alike!(GlobalRoute, ibv_global_route, dgid flow_label sgid_index hop_limit traffic_class);
+
+impl From<Gid> for ibv_gid {
+    fn from(gid: Gid) -> Self {
+        Self { raw: gid.0 }
+    }
+}
+
+impl From<ibv_gid> for Gid {
+    fn from(gid: ibv_gid) -> Self {
+        Self(gid.raw)
+    }
+}
+
+impl From<&Address> for ibv_ah_attr {
+    fn from(address: &Address) -> Self {
+        Self {
+            grh: address.global.unwrap_or_default().into(),
+            dlid: address.dlid,
+            sl: address.sl,
+            src_path_bits: address.src_path_bits,
+            static_rate: address.static_rate,
+            is_global: address.global.is_some().into(),
+            port_num: address.port,
+        }
+    }
+}
+
+impl From<&ibv_ah_attr> for Address {
+    fn from(attr: &ibv_ah_attr) -> Self {
+        Self {
+            port: attr.port_num,
+            dlid: attr.dlid,
+            sl: attr.sl,
+            src_path_bits: attr.src_path_bits,
+            static_rate: attr.static_rate,
+            global: (attr.is_global != 0).then(|| attr.grh.into()),
+        }
+    }
+}
+
+fn signed(limit: u32) -> c_int {
+    limit.try_into().unwrap_or(c_int::MAX)
+}
+
+/// Some drivers spell "no limit" as a negative number.
+fn unsigned(limit: c_int) -> u32 {
+    limit.try_into().unwrap_or(u32::MAX)
+}
+
+macro_rules! device_conversions {
+    ($($limit:ident)+) => {
+        impl From<&DeviceAttr> for ibv_device_attr_ex {
+            fn from(attr: &DeviceAttr) -> Self {
+                let orig_attr = ibv_device_attr {
+                    fw_ver: write_name(&attr.fw_ver),
+                    node_guid: attr.node_guid.to_be(),
+                    sys_image_guid: attr.node_guid.to_be(),
+                    max_mr_size: attr.max_mr_size,
+                    page_size_cap: !0xfff,
+                    vendor_id: attr.vendor_id,
+                    vendor_part_id: attr.vendor_part_id,
+                    device_cap_flags: attr.flags.bits(),
+                    atomic_cap: if attr.atomics { IBV_ATOMIC_HCA } else { IBV_ATOMIC_NONE },
+                    max_pkeys: attr.max_pkeys.try_into().unwrap_or(u16::MAX),
+                    phys_port_cnt: attr.phys_port_cnt,
+                    $($limit: signed(attr.$limit),)+
+                    ..Default::default()
+                };
+                Self {
+                    orig_attr,
+                    device_cap_flags_ex: attr.flags.bits().into(),
+                    max_dm_size: attr.max_dm_size,
+                    phys_port_cnt_ex: attr.phys_port_cnt.into(),
+                    ..Self::default()
+                }
+            }
+        }
+
+        impl From<&ibv_device_attr_ex> for DeviceAttr {
+            fn from(extended: &ibv_device_attr_ex) -> Self {
+                let attr = &extended.orig_attr;
+                Self {
+                    fw_ver: read_name(&attr.fw_ver),
+                    node_guid: u64::from_be(attr.node_guid),
+                    vendor_id: attr.vendor_id,
+                    vendor_part_id: attr.vendor_part_id,
+                    flags: DeviceFlags::from_bits_retain(attr.device_cap_flags),
+                    atomics: attr.atomic_cap != IBV_ATOMIC_NONE,
+                    phys_port_cnt: attr.phys_port_cnt,
+                    max_mr_size: attr.max_mr_size,
+                    max_dm_size: extended.max_dm_size,
+                    max_pkeys: attr.max_pkeys.into(),
+                    $($limit: unsigned(attr.$limit),)+
+                }
+            }
+        }
+    };
+}
+
+device_conversions! {
+    max_qp max_qp_wr max_sge max_sge_rd max_cq max_cqe max_mr max_pd max_qp_rd_atom
+    max_res_rd_atom max_qp_init_rd_atom max_mw max_mcast_grp max_mcast_qp_attach
+    max_total_mcast_qp_attach max_ah max_srq max_srq_wr max_srq_sge
+}
+
+/// What [`PortAttr`] does not say is that of a four-lane, 100 Gb/s port.
+impl From<&PortAttr> for ibv_port_attr {
+    fn from(attr: &PortAttr) -> Self {
+        const WIDTH_4X: u8 = 2;
+        const SPEED_EDR: u8 = 32;
+        const DISABLED: u8 = 3;
+        const LINK_UP: u8 = 5;
+        let (capabilities, flags) = match attr.link_layer {
+            LinkLayer::Ethernet => (IBV_PORT_IP_BASED_GIDS, IBV_QPF_GRH_REQUIRED),
+            LinkLayer::InfiniBand => (0, 0),
+        };
+        Self {
+            state: attr.state.raw(),
+            max_mtu: attr.max_mtu.raw(),
+            active_mtu: attr.active_mtu.raw(),
+            gid_tbl_len: signed(attr.gid_tbl_len),
+            port_cap_flags: IBV_PORT_CM_SUP | capabilities,
+            max_msg_sz: attr.max_msg_sz,
+            pkey_tbl_len: attr.pkey_tbl_len,
+            lid: attr.lid,
+            sm_lid: attr.sm_lid,
+            max_vl_num: 1,
+            active_width: WIDTH_4X,
+            active_speed: SPEED_EDR,
+            active_speed_ex: SPEED_EDR.into(),
+            phys_state: if attr.state == PortState::Down {
+                DISABLED
+            } else {
+                LINK_UP
+            },
+            link_layer: attr.link_layer.raw() as u8,
+            flags,
+            ..Self::default()
+        }
+    }
+}
+
+impl From<&ibv_port_attr> for PortAttr {
+    fn from(attr: &ibv_port_attr) -> Self {
+        Self {
+            state: PortState::from_raw(attr.state).unwrap_or_default(),
+            // Drivers older than RoCE leave the link layer unspecified.
+            link_layer: LinkLayer::from_raw(attr.link_layer.into())
+                .unwrap_or(LinkLayer::InfiniBand),
+            max_mtu: Mtu::from_raw(attr.max_mtu).unwrap_or_default(),
+            active_mtu: Mtu::from_raw(attr.active_mtu).unwrap_or_default(),
+            max_msg_sz: attr.max_msg_sz,
+            gid_tbl_len: attr.gid_tbl_len.try_into().unwrap_or(0),
+            pkey_tbl_len: attr.pkey_tbl_len,
+            lid: attr.lid,
+            sm_lid: attr.sm_lid,
+        }
+    }
+}
+
+macro_rules! qp_conversions {
+    ($($field:ident)+) => {
+        impl From<&QpAttr> for ibv_qp_attr {
+            fn from(attr: &QpAttr) -> Self {
+                Self {
+                    qp_state: attr.state.raw(),
+                    cur_qp_state: attr.cur_state.raw(),
+                    path_mtu: attr.path_mtu.raw(),
+                    qp_access_flags: attr.access.bits(),
+                    cap: attr.caps.into(),
+                    ah_attr: (&attr.address).into(),
+                    en_sqd_async_notify: attr.en_sqd_async_notify.into(),
+                    sq_draining: attr.sq_draining.into(),
+                    port_num: attr.port,
+                    $($field: attr.$field,)+
+                    ..Self::default()
+                }
+            }
+        }
+
+        impl ibv_qp_attr {
+            /// The attributes, or the name of a field that `mask` selects and that holds no
+            /// value of its enum. The fields that it does not select may hold anything.
+            pub fn decode(&self, mask: QpMask) -> Result<QpAttr, &'static str> {
+                Ok(QpAttr {
+                    state: selected(QpState::from_raw(self.qp_state), mask, QpMask::STATE)
+                        .ok_or("qp_state")?,
+                    cur_state: selected(
+                        QpState::from_raw(self.cur_qp_state),
+                        mask,
+                        QpMask::CUR_STATE,
+                    )
+                    .ok_or("cur_qp_state")?,
+                    path_mtu: selected(Mtu::from_raw(self.path_mtu), mask, QpMask::PATH_MTU)
+                        .ok_or("path_mtu")?,
+                    access: Access::from_bits_retain(self.qp_access_flags),
+                    caps: self.cap.into(),
+                    address: (&self.ah_attr).into(),
+                    en_sqd_async_notify: self.en_sqd_async_notify != 0,
+                    sq_draining: self.sq_draining != 0,
+                    port: self.port_num,
+                    $($field: self.$field,)+
+                })
+            }
+        }
+    };
+}
+
+fn selected<T: Default>(value: Option<T>, mask: QpMask, bit: QpMask) -> Option<T> {
+    value.or_else(|| (!mask.contains(bit)).then(T::default))
+}
+
+qp_conversions! {
+    qkey rq_psn sq_psn dest_qp_num pkey_index max_rd_atomic max_dest_rd_atomic min_rnr_timer
+    timeout retry_cnt rnr_retry
+}
