@@ -1,1 +1,14 @@
-//! The C faces of the softverbs emulator: libibverbs and librdmacm.
+//! The C faces of the softverbs emulator: libibverbs, librdmacm, and the parts of libc through
+//! which programs look at their machine. They translate, and hold no protocol logic.
+//!
+//! This crate has no Rust API. The `softverbs` command links it into a shared library and
+//! preloads that; linked into a program, it would replace functions of libc.
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code, reason = "the whole crate is a C interface")]
+
+#[macro_use]
+mod export;
+
+mod bell;
+mod boundary;
+mod fork;

@@ -1,0 +1,75 @@
+//! The descriptors that programs poll and block on.
+
+use std::ffi::{c_int, c_void};
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::ReadWriteFlags;
+
+use crate::boundary::{Outcome, guard};
+
+/// A descriptor that is readable while events are queued, as the kernel's are. It counts one ring
+/// for each event; the queue itself is its owner's.
+#[derive(Debug)]
+pub(crate) struct Bell(OwnedFd);
+
+impl Bell {
+    pub(crate) fn new() -> io::Result<Self> {
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE;
+        Ok(Self(eventfd(0, flags)?))
+    }
+
+    pub(crate) fn fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+
+    /// Announces one event, which must be in the queue already.
+    pub(crate) fn ring(&self) {
+        // This fails only if the program has closed our descriptor.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    /// Takes back the ring of an event that left the queue unread. If a waiter has it already,
+    /// that waiter finds the queue empty and waits again.
+    pub(crate) fn unring(&self) {
+        let mut count = [0; 8];
+        let buffers = &mut [IoSliceMut::new(&mut count)];
+        let _ = rustix::io::preadv2(&self.0, buffers, u64::MAX, ReadWriteFlags::NOWAIT);
+    }
+}
+
+unsafe extern "C-unwind" {
+    fn read(fd: c_int, buffer: *mut c_void, count: usize) -> isize;
+}
+
+/// The whole of a blocking call, which returns 0 or -1. `find` gives a [`Bell`]'s descriptor.
+/// After each ring, `take` hands over an event, or says that there was none.
+///
+/// It waits in `read`, so `O_NONBLOCK`, `SA_RESTART` and `pthread_cancel` work as on a kernel's
+/// descriptor. Cancellation unwinds: callers must be `extern "C-unwind"`, outside any
+/// [`guard`], and own nothing that needs dropping, which is why the closures are borrowed.
+pub(crate) fn wait(
+    find: &mut dyn FnMut() -> Outcome<RawFd>,
+    take: &mut dyn FnMut() -> Outcome<bool>,
+) -> c_int {
+    let Ok(fd) = guard_apart(find) else { return -1 };
+    loop {
+        let mut count = 0u64;
+        // SAFETY: the buffer has the eight bytes that are asked for.
+        if unsafe { read(fd, (&raw mut count).cast(), 8) } < 0 {
+            return -1;
+        }
+        match guard_apart(take) {
+            Ok(true) => return 0,
+            Ok(false) => {}
+            Err(_) => return -1,
+        }
+    }
+}
+
+/// Keeps the guard's landing pads out of the frame that cancellation unwinds.
+#[inline(never)]
+fn guard_apart<T>(body: &mut dyn FnMut() -> Outcome<T>) -> Outcome<T> {
+    guard(body)
+}
