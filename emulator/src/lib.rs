@@ -4,4 +4,4 @@ mod fault;
 mod scenario;
 
 pub use fault::Rule;
-pub use scenario::Scenario;
+pub use scenario::{Scenario, ScenarioError};

@@ -4,7 +4,17 @@ use std::time::Duration;
 
 use softverbs_device::{Errno, Status};
 
-/// A fault, and when and where it strikes.
+/// A fault, and when and where it strikes. Build one, or parse the line that `--fault` takes; it
+/// is checked when it joins a scenario.
+///
+/// ```
+/// use softverbs_device::Errno;
+/// use softverbs_emulator::Rule;
+///
+/// let rule = Rule::fail("ibv_reg_mr", Errno::ENOMEM).host("a").nth(3);
+/// assert_eq!(rule, "fail call=ibv_reg_mr errno=ENOMEM host=a nth=3".parse()?);
+/// # Ok::<(), softverbs_emulator::ScenarioError>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     pub(crate) action: Action,
@@ -36,6 +46,9 @@ pub(crate) enum Action {
     Reorder,
     Corrupt,
     Delay(Duration),
+    /// A posted receive is not there for the responder until this much later, nor are those
+    /// behind it. Each receive request is a match.
+    DelayReceive(Duration),
     Fail {
         call: &'static str,
         errno: Errno,

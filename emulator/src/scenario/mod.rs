@@ -1,6 +1,91 @@
 //! The worlds that programs are put in.
 
+mod addressing;
+mod builtin;
+mod error;
+mod limits;
 mod model;
+mod read;
+mod source;
+mod table;
+pub(crate) mod value;
+mod write;
 
+use std::path::Path;
+use std::str::FromStr;
+
+pub(crate) use error::Problem;
+pub use error::ScenarioError;
 pub use model::Scenario;
 pub(crate) use model::{DeviceSpec, Features, GidSpec, HostSpec, Limits, Stack};
+
+use crate::Rule;
+
+impl Scenario {
+    /// Reads the text of a scenario file.
+    pub fn parse(text: &str) -> Result<Self, ScenarioError> {
+        let text = source::normalize(text)?;
+        read::scenario(&text).map_err(|problem| problem.within(&text))
+    }
+
+    /// The built-in scenario of this name, or else the file at this path.
+    pub fn load(name_or_path: impl AsRef<Path>) -> Result<Self, ScenarioError> {
+        let path = name_or_path.as_ref();
+        match path.to_str().map(Self::builtin) {
+            Some(Ok(scenario)) => Ok(scenario),
+            _ => Self::parse(&source::read(path)?).map_err(|error| error.in_file(path)),
+        }
+    }
+
+    /// Adds a fault, if it is a possible one and this scenario has its hosts and device.
+    pub fn with_fault(mut self, rule: Rule) -> Result<Self, ScenarioError> {
+        let rule = self.check(&rule)?;
+        self.faults.push(rule);
+        Ok(self)
+    }
+
+    /// What it shows, in a sentence.
+    pub fn description(&self) -> &str {
+        &self.description
+    }
+
+    /// The names of its hosts, of which there is at least one.
+    pub fn hosts(&self) -> Vec<&str> {
+        self.hosts.iter().map(|host| host.name.as_str()).collect()
+    }
+
+    /// Its faults.
+    pub fn faults(&self) -> &[Rule] {
+        &self.faults
+    }
+
+    /// Checks a rule, and gives it with its names spelled as this scenario spells them.
+    pub(crate) fn check(&self, rule: &Rule) -> Result<Rule, ScenarioError> {
+        rule.checked(&self.hosts)
+            .map_err(|problem| problem.in_rule(&rule.to_string()))
+    }
+
+    /// The place of the host of this name, in any letter case.
+    pub(crate) fn host_index(&self, name: &str) -> Result<usize, ScenarioError> {
+        let places = self.hosts().into_iter().zip(0..);
+        Ok(value::name_among("host", name, places)?)
+    }
+}
+
+impl Default for Scenario {
+    /// One host with one active RoCE device.
+    fn default() -> Self {
+        Self::builtin("default").expect("the built-in scenarios are valid")
+    }
+}
+
+impl FromStr for Scenario {
+    type Err = ScenarioError;
+
+    fn from_str(text: &str) -> Result<Self, ScenarioError> {
+        Self::parse(text)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,166 @@
+//! Rules in Rust: one method for each word of a `--fault` line.
+
+use std::time::Duration;
+
+use softverbs_device::{Errno, Status};
+
+use super::{Action, Held, Rule};
+
+impl Rule {
+    pub(crate) fn new(action: Action) -> Self {
+        Self {
+            action,
+            host: None,
+            device: None,
+            to: None,
+            qp: None,
+            opcode: None,
+            after: 0,
+            count: None,
+            probability: None,
+            at: None,
+            lasting: None,
+        }
+    }
+
+    /// Loses a packet.
+    pub fn drop() -> Self {
+        Self::new(Action::Drop)
+    }
+
+    /// Delivers a packet twice.
+    pub fn duplicate() -> Self {
+        Self::new(Action::Duplicate)
+    }
+
+    /// Lets later packets overtake a packet.
+    pub fn reorder() -> Self {
+        Self::new(Action::Reorder)
+    }
+
+    /// Damages a packet, so that its checksum fails.
+    pub fn corrupt() -> Self {
+        Self::new(Action::Corrupt)
+    }
+
+    /// Delivers a packet late.
+    pub fn delay(by: Duration) -> Self {
+        Self::new(Action::Delay(by))
+    }
+
+    /// Has a posted receive reach the NIC late.
+    pub fn delay_receive(by: Duration) -> Self {
+        Self::new(Action::DelayReceive(by))
+    }
+
+    /// Fails a verbs or connection manager call, given by its C name.
+    pub fn fail(call: &'static str, errno: Errno) -> Self {
+        Self::new(Action::Fail { call, errno })
+    }
+
+    /// Ends a work request with an error.
+    pub fn complete(status: Status) -> Self {
+        Self::new(Action::Complete(status))
+    }
+
+    /// Keeps a packet back until the simulation releases it.
+    pub fn hold_packet() -> Self {
+        Self::new(Action::Hold(Held::Packet))
+    }
+
+    /// Keeps a completion back until the simulation releases it.
+    pub fn hold_completion() -> Self {
+        Self::new(Action::Hold(Held::Completion))
+    }
+
+    /// Keeps a write to a bootstrap stream back until the simulation releases it.
+    pub fn hold_handshake() -> Self {
+        Self::new(Action::Hold(Held::Handshake))
+    }
+
+    /// Takes a port down.
+    pub fn port_down() -> Self {
+        Self::new(Action::PortDown)
+    }
+
+    /// Removes a device.
+    pub fn device_remove() -> Self {
+        Self::new(Action::DeviceRemove)
+    }
+
+    /// Takes a port's routable GIDs away, and brings them back at other indexes.
+    pub fn gid_move() -> Self {
+        Self::new(Action::GidMove)
+    }
+
+    /// Cuts the way from [`host`](Self::host) to [`to`](Self::to), but not the way back.
+    pub fn partition() -> Self {
+        Self::new(Action::Partition)
+    }
+
+    /// Only on the host that sends the packet, makes the call, or has the port.
+    pub fn host(mut self, name: impl Into<String>) -> Self {
+        self.host = Some(name.into());
+        self
+    }
+
+    /// Only on devices of this name.
+    pub fn device(mut self, name: impl Into<String>) -> Self {
+        self.device = Some(name.into());
+        self
+    }
+
+    /// Only packets bound for this host.
+    pub fn to(mut self, host: impl Into<String>) -> Self {
+        self.to = Some(host.into());
+        self
+    }
+
+    /// Only the QP of this number.
+    pub fn qp(mut self, number: u32) -> Self {
+        self.qp = Some(number);
+        self
+    }
+
+    /// Only packets or completions whose opcode has these whole words, such as `RDMA_WRITE`.
+    pub fn opcode(mut self, words: &str) -> Self {
+        self.opcode = Some(words.to_ascii_uppercase());
+        self
+    }
+
+    /// Only this match, counted from 1 in each process.
+    pub fn nth(self, position: u64) -> Self {
+        self.after(position.saturating_sub(1))
+            .count(position.min(1))
+    }
+
+    /// Lets this many matches pass first.
+    pub fn after(mut self, matches: u64) -> Self {
+        self.after = matches;
+        self
+    }
+
+    /// Fires at most this often.
+    pub fn count(mut self, times: u64) -> Self {
+        self.count = Some(times);
+        self
+    }
+
+    /// Fires by this chance, from 0 to 1, as the seed decides.
+    pub fn probability(mut self, chance: f64) -> Self {
+        self.probability = Some(chance);
+        self
+    }
+
+    /// Comes into force this long after the start.
+    pub fn at(mut self, time: Duration) -> Self {
+        self.at = Some(time);
+        self
+    }
+
+    /// Stays in force this long: the `for` of a `--fault` line.
+    pub fn lasting(mut self, time: Duration) -> Self {
+        self.lasting = Some(time);
+        self
+    }
+}
