@@ -59,6 +59,7 @@ macro_rules! c_fn {
 }
 
 mod attributes;
+pub mod cm;
 mod constants;
 mod context;
 mod convert;

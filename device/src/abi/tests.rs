@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 use std::process::{Command, Stdio};
 
-use super::{attributes, constants, context, objects, work};
+use super::{attributes, cm, constants, context, objects, work};
 
 /// A struct or union as Rust lays it out.
 pub(super) struct Layout {
@@ -15,7 +15,8 @@ pub(super) struct Layout {
     pub(super) fields: &'static [(&'static str, usize, usize)],
 }
 
-const INCLUDES: &str = "#include <stddef.h>\n#include <infiniband/verbs.h>\n";
+const INCLUDES: &str =
+    "#include <stddef.h>\n#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n";
 
 /// What rdma-core has gained since version 44, and older headers may therefore lack.
 const RECENT: &[&str] = &[
@@ -38,6 +39,7 @@ const RECENT: &[&str] = &[
 /// The types that have no name in C, and a member of each type.
 const ANONYMOUS: &[(&str, &str, &str)] = &[
     ("async_event_element", "ibv_async_event", "element"),
+    ("cm_event_param", "rdma_cm_event", "param"),
     ("send_wr_target", "ibv_send_wr", "wr"),
     ("send_wr_rdma", "ibv_send_wr", "wr.rdma"),
     ("send_wr_atomic", "ibv_send_wr", "wr.atomic"),
@@ -115,6 +117,7 @@ fn sizes_offsets_and_constants_match_the_headers() {
 
     let layouts = [
         attributes::LAYOUTS,
+        cm::LAYOUTS,
         context::LAYOUTS,
         objects::LAYOUTS,
         work::LAYOUTS,
@@ -123,7 +126,7 @@ fn sizes_offsets_and_constants_match_the_headers() {
         .into_iter()
         .flatten()
         .filter(|layout| !absent(layout.name));
-    let constants = [constants::CONSTANTS]
+    let constants = [cm::CONSTANTS, constants::CONSTANTS]
         .into_iter()
         .flatten()
         .filter(|(name, _)| !absent(name));
