@@ -19,8 +19,10 @@ mod error;
 pub mod fiction;
 mod handle;
 mod host;
+mod ibverbs;
 mod memory;
 mod queue_pair;
+mod system;
 mod work;
 
 pub use address::{Address, Gid, GidEntry, GidType, GlobalRoute, Interface, Subnet};
@@ -36,4 +38,5 @@ pub use handle::{Ah, Channel, Cq, Dm, Mr, Mw, Pd, Qp, Srq};
 pub use host::{Backing, Host, Identity};
 pub use memory::{Access, Region, RegionChange, Span, Window, WindowBind, WindowType};
 pub use queue_pair::{QpAttr, QpCaps, QpInit, QpMask, QpState, QpType, QueuePair, SrqAttr};
+pub use system::SystemHost;
 pub use work::{Operation, RecvRequest, Remote, SendFlags, SendRequest, Sge, UdDestination};

@@ -1,0 +1,150 @@
+//! The machine that the program runs on.
+
+mod facts;
+#[cfg(test)]
+mod tests;
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::net::TcpStream;
+
+use crate::bootstrap::Tcp;
+use crate::fiction::{self, Fiction};
+use crate::ibverbs::{Ibverbs, Library};
+use crate::{
+    Backing, BoxFuture, Connection, Device, DeviceInfo, Error, Host, Identity, Interface, Listener,
+    Result,
+};
+
+/// The machine that the program runs on, with the NICs that its libibverbs finds.
+///
+/// The library is loaded when devices are first asked for, so a program starts without it. Under
+/// `softverbs run`, this is the scenario's host.
+///
+/// ```
+/// use softverbs_device::{Host, SystemHost};
+///
+/// match SystemHost::detect().devices() {
+///     Ok(devices) => println!("the first NIC is {}", devices[0].name),
+///     Err(why) => println!("no RDMA here: {why}"),
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct SystemHost {
+    /// The scenario's facts, if there is one. If they cannot be read, nothing may be dialled: an
+    /// address could be one of its fictions.
+    fiction: Result<Option<Arc<Fiction>>, String>,
+}
+
+impl SystemHost {
+    /// The machine as this process sees it.
+    pub fn detect() -> Self {
+        let variable = std::env::var_os(fiction::VARIABLE).unwrap_or_default();
+        Self::described_by(&variable.to_string_lossy())
+    }
+
+    fn described_by(json: &str) -> Self {
+        let fiction = match serde_json::from_str::<Fiction>(json) {
+            _ if json.is_empty() => Ok(None),
+            Ok(fiction) if fiction.here < fiction.machines.len() => Ok(Some(Arc::new(fiction))),
+            _ => Err(format!(
+                "{} was not set by a matching version of `softverbs run`",
+                fiction::VARIABLE
+            )),
+        };
+        Self { fiction }
+    }
+
+    fn scenario(&self) -> Option<&Fiction> {
+        self.fiction.as_ref().ok()?.as_deref()
+    }
+
+    fn network(&self) -> io::Result<Option<&Fiction>> {
+        let unreadable = |why: &String| io::Error::new(io::ErrorKind::InvalidData, why.clone());
+        self.fiction
+            .as_ref()
+            .map(Option::as_deref)
+            .map_err(unreadable)
+    }
+
+    fn library(&self) -> Result<&'static Library> {
+        match &self.fiction {
+            Err(why) => Err(Error::NoLibrary(why.clone())),
+            Ok(Some(fiction)) if !fiction.machine().has_library => Err(Library::absent()),
+            Ok(_) => Library::system(),
+        }
+    }
+}
+
+impl Host for SystemHost {
+    fn backing(&self) -> Backing {
+        match self.fiction {
+            Ok(None) => Backing::Real,
+            _ => Backing::Emulated,
+        }
+    }
+
+    fn identity(&self) -> Identity {
+        self.scenario().map_or_else(facts::identity, |fiction| {
+            fiction.identity(std::process::id())
+        })
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        self.library()?.devices()
+    }
+
+    fn open(&self, name: &str) -> Result<Arc<dyn Device>> {
+        Ok(Arc::new(Ibverbs::open(
+            self.library()?,
+            name,
+            self.memlock_limit(),
+        )?))
+    }
+
+    fn memlock_limit(&self) -> Option<u64> {
+        self.scenario()
+            .map_or_else(facts::memlock_limit, |fiction| fiction.machine().memlock)
+    }
+
+    fn interfaces(&self) -> Vec<Interface> {
+        self.scenario().map_or_else(facts::interfaces, |fiction| {
+            fiction.machine().interfaces.clone()
+        })
+    }
+
+    fn random(&self) -> u64 {
+        // The keys come from the operating system, but a forked child inherits them.
+        RandomState::new().hash_one(std::process::id())
+    }
+
+    fn resolve<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
+        Box::pin(async move {
+            match self.network()? {
+                Some(fiction) => fiction.lookup(address).await,
+                None => Ok(tokio::net::lookup_host(address).await?.collect()),
+            }
+        })
+    }
+
+    fn listen(&self, address: SocketAddr) -> BoxFuture<'_, io::Result<Box<dyn Listener>>> {
+        Box::pin(async move {
+            match self.network()? {
+                Some(fiction) => fiction.listen(address).await,
+                None => Tcp::listen(address, address).await,
+            }
+        })
+    }
+
+    fn dial(&self, address: SocketAddr) -> BoxFuture<'_, io::Result<Connection>> {
+        Box::pin(async move {
+            match self.network()? {
+                Some(fiction) => fiction.dial(address).await,
+                None => Connection::tcp(TcpStream::connect(address).await?),
+            }
+        })
+    }
+}

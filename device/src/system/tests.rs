@@ -1,0 +1,69 @@
+use std::future::poll_fn;
+
+use super::facts::may_lock_any_amount;
+use super::*;
+use crate::Subnet;
+use crate::fiction::Machine;
+
+fn host_of_a_scenario() -> SystemHost {
+    let address = Subnet {
+        address: "192.0.2.1".parse().unwrap(),
+        prefix: 24,
+    };
+    let machine = Machine {
+        name: "a".to_owned(),
+        memlock: Some(4096),
+        has_library: false,
+        interfaces: vec![Interface::new("eth7", vec![address])],
+    };
+    let fiction = Fiction {
+        fabric: "f".to_owned(),
+        machines: vec![machine],
+        here: 0,
+        real_network: false,
+    };
+    SystemHost::described_by(&serde_json::to_string(&fiction).unwrap())
+}
+
+#[test]
+fn a_scenario_replaces_the_machines_facts() {
+    let host = host_of_a_scenario();
+    assert_eq!(host.backing(), Backing::Emulated);
+    assert_eq!(host.identity().hostname, "a");
+    assert_eq!(host.memlock_limit(), Some(4096));
+    assert_eq!(host.interfaces()[0].name, "eth7");
+    assert!(matches!(host.devices(), Err(Error::NoLibrary(_))));
+    assert!(matches!(host.open("softverbs0"), Err(Error::NoLibrary(_))));
+}
+
+#[tokio::test]
+async fn a_stream_joins_a_dialler_to_a_listener() {
+    let host = SystemHost::described_by("");
+    assert_eq!(host.backing(), Backing::Real);
+    let address = host.resolve("127.0.0.1:0").await.unwrap()[0];
+    let mut listener = host.listen(address).await.unwrap();
+    let dialled = host.dial(listener.address()).await.unwrap();
+    let accepted = poll_fn(|cx| listener.poll_accept(cx)).await.unwrap();
+    assert_eq!(
+        (dialled.local, dialled.peer),
+        (accepted.peer, accepted.local)
+    );
+}
+
+#[tokio::test]
+async fn an_unreadable_scenario_keeps_the_host_off_the_network() {
+    let host = SystemHost::described_by("{}");
+    let error = host.dial("127.0.0.1:0".parse().unwrap()).await.unwrap_err();
+    assert!(error.to_string().contains(fiction::VARIABLE), "{error}");
+    assert!(host.devices().is_err());
+}
+
+#[test]
+fn cap_ipc_lock_lifts_the_limit_only_in_the_first_user_namespace() {
+    let (capable, plain) = ("CapEff:\t0000000000004000\n", "CapEff:\t00000000a80425fb\n");
+    let (first, nested) = ("         0          0 4294967295\n", "0 1000 1\n");
+    assert!(may_lock_any_amount(capable, Some(first)));
+    assert!(may_lock_any_amount(capable, None));
+    assert!(!may_lock_any_amount(capable, Some(nested)));
+    assert!(!may_lock_any_amount(plain, Some(first)));
+}
