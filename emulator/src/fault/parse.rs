@@ -357,6 +357,12 @@ impl Rule {
             (key, rest) = (next, after);
         }
         add(key, rest);
+        if let Some(first) = settings.first()
+            && let Some((action, stray)) = first.value.split_once(is_gap)
+            && value::word("action", action, ACTIONS).is_ok()
+        {
+            return Err(value::expected("KEY=VALUE", stray));
+        }
         Self::from_settings(settings, hosts)
     }
 

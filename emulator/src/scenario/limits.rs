@@ -51,7 +51,11 @@ pub(super) fn read(field: Field<'_>) -> Result<Limits, Problem> {
     let names: Vec<_> = ceilings.iter().map(|&(name, _)| name).collect();
     let table = field.table(&names)?;
     for (name, ceiling) in ceilings {
-        match table.parse(name, value::size)? {
+        let number = |text: &str| match name {
+            "max_mr_size" | "max_dm_size" | "max_inline_data" | "max_msg_sz" => value::size(text),
+            _ => value::integer(text, 0..=u64::MAX),
+        };
+        match table.parse(name, number)? {
             Some(limit) if limit > ceiling => {
                 let message =
                     format!("{limit} is more than the emulator has; the most is {ceiling}");

@@ -52,6 +52,12 @@ const DEVICE_KEYS: &[&str] = &[
 pub(super) fn scenario(text: &str) -> Result<Scenario, Problem> {
     let document = DeTable::parse(text).map_err(|error| syntax(text, &error))?;
     let entries = table::entries(document.get_ref());
+    // Taking it for the default would let a test pass with none of its faults.
+    if entries.is_empty() {
+        return Err(Problem::new(
+            "the scenario is empty; start from `softverbs scenario show default`",
+        ));
+    }
     // A later version may have keys that this one does not know, so the version comes first.
     if let Some(version) = entries.iter().find(|e| value::same_word(e.key, "version")) {
         let number: u64 = version.parse(|text| value::integer(text, 1..=u64::MAX))?;
@@ -74,14 +80,19 @@ pub(super) fn scenario(text: &str) -> Result<Scenario, Problem> {
 
 fn syntax(text: &str, error: &toml::de::Error) -> Problem {
     let span = error.span().unwrap_or_default();
+    // After a misspelled `[[hosts]]`, TOML itself objects only to the next `[[host]]`.
+    if error.message() == "duplicate key" {
+        let (salvaged, _) = DeTable::parse_recoverable(text);
+        let mut earlier = table::entries(salvaged.get_ref());
+        earlier.retain(|entry| entry.span().start < span.start);
+        if let Err(problem) = Table::new("scenario", earlier, 0..0, SCENARIO_KEYS) {
+            return problem;
+        }
+    }
     let line = text.get(span.start..).and_then(|rest| rest.lines().next());
-    let hint = match line.unwrap_or_default() {
-        line if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) => {
-            "; it has typographic quotes, where TOML needs \""
-        }
-        line if line.contains('\u{a0}') => {
-            "; it has a no-break space, where TOML needs a plain one"
-        }
+    let quotes = ['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}'];
+    let hint = match line {
+        Some(line) if line.contains(quotes) => "; it has typographic quotes, where TOML needs \"",
         _ => "",
     };
     Problem::new(format!("not valid TOML: {}{hint}", error.message())).at(&span)
@@ -334,7 +345,17 @@ fn mtu(text: &str) -> Result<Mtu, Problem> {
 }
 
 fn feature(text: &str) -> Result<Features, Problem> {
-    value::choice("feature", text, Features::all().iter_names())
+    let features: Vec<_> = Features::all().spelled().collect();
+    let choices = features.iter().map(|(name, flag)| (name.as_str(), *flag));
+    value::choice("feature", text, choices)
+}
+
+impl Features {
+    /// Each feature with the name that files give it.
+    pub(super) fn spelled(&self) -> impl Iterator<Item = (String, Self)> {
+        let spell = |(name, flag): (&str, _)| (name.to_ascii_lowercase().replace('_', "-"), flag);
+        self.iter_names().map(spell)
+    }
 }
 
 fn gid_type(text: &str, link_layer: LinkLayer) -> Result<GidType, Problem> {

@@ -52,7 +52,8 @@ fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Problem> {
     }
 }
 
-/// Drops a byte order mark, and makes every line end in a line feed.
+/// Drops a byte order mark, ends every line in a line feed, and makes the no-break spaces of text
+/// from a web page plain.
 pub(super) fn normalize(text: &str) -> Result<String, Problem> {
     if text.len() > MAX_BYTES {
         return Err(too_large());
@@ -61,5 +62,6 @@ pub(super) fn normalize(text: &str) -> Result<String, Problem> {
         return Err(Problem::new("it is not text; save it as UTF-8"));
     }
     let text = text.trim_start_matches('\u{feff}');
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    Ok(text.replace('\u{a0}', " "))
 }

@@ -14,7 +14,7 @@ pub(crate) const LONGEST_NAME: usize = 63;
 
 type Parsed<T> = Result<T, Problem>;
 
-fn expected(what: &str, text: &str) -> Problem {
+pub(crate) fn expected(what: &str, text: &str) -> Problem {
     Problem::new(format!("`{}` is not {what}", printable(text)))
 }
 

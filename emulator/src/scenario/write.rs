@@ -94,10 +94,10 @@ fn host(f: &mut Formatter<'_>, host: &HostSpec, place: Place) -> fmt::Result {
 }
 
 fn device(spec: &DeviceSpec, place: Place) -> Vec<String> {
-    let word = |name: &str| quoted(name.to_ascii_lowercase().replace('_', "-"));
+    let word = |name: &str| quoted(name.to_ascii_lowercase());
     let on_infiniband = spec.link_layer == LinkLayer::InfiniBand;
     let pkeys = joined(spec.pkeys.iter().map(|pkey| format!("{pkey:#06x}")));
-    let missing = joined(spec.missing.iter_names().map(|(name, _)| word(name)));
+    let missing = joined(spec.missing.spelled().map(|(name, _)| quoted(name)));
     let usual_limits = Limits::default().named();
     let limits = spec.limits.named().into_iter();
     let limits = limits.filter(|limit| !usual_limits.contains(limit));
