@@ -128,8 +128,8 @@ impl Ibverbs {
             .get(channel.0)
             .ok_or_else(|| self.stale(call, "channel"))?;
         let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the table keeps the channel alive.
         let read = || {
+            // SAFETY: the table keeps the channel alive.
             status(|| unsafe {
                 (self.library.ibv_get_cq_event)(channel.pointer, &mut cq, &mut context)
             })
@@ -146,8 +146,8 @@ impl Ibverbs {
     pub(super) fn next_async_event(&self, cx: &mut Context<'_>) -> Poll<Result<AsyncEvent>> {
         loop {
             let mut event = ibv_async_event::default();
-            // SAFETY: the context is open.
             let read = || {
+                // SAFETY: the context is open.
                 status(|| unsafe { (self.library.ibv_get_async_event)(self.context, &mut event) })
             };
             ready!(self.async_events.poll(cx, read))
