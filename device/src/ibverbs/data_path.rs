@@ -153,20 +153,47 @@ impl Ibverbs {
         let is_bind =
             |request: &SendRequest<'_>| matches!(request.operation, Operation::BindWindow { .. });
         self.with_qp(call, qp, |qp| {
-            let binds = requests.iter().any(is_bind);
-            let mws = binds.then(|| self.mws.read());
-            let mrs = binds.then(|| self.mrs.read());
-            let ahs = (qp.kind == QpType::Ud).then(|| self.ahs.read());
-            let named = Named {
-                mws: mws.as_deref(),
-                mrs: mrs.as_deref(),
-                ahs: ahs.as_deref(),
+            let post_with = |named: &Named<'_>, requests: &[SendRequest<'_>]| {
+                let encode = |request: &SendRequest<'_>| encode_send(qp, request, named);
+                // SAFETY: the tables keep the objects alive, and the caller answers for the memory.
+                let post = |wr, bad| unsafe { post(qp.pointer, wr, bad) };
+                self.post_all(call, requests, encode, post)
             };
-            let encode = |request: &SendRequest<'_>| encode_send(qp, request, &named);
-            // SAFETY: the tables keep the objects alive, and the caller answers for the memory.
-            self.post_all(call, requests, encode, |wr, bad| unsafe {
-                post(qp.pointer, wr, bad)
-            })
+            if qp.kind == QpType::Ud {
+                let ahs = self.ahs.read();
+                return post_with(
+                    &Named {
+                        ahs: Some(&ahs),
+                        ..Named::default()
+                    },
+                    requests,
+                );
+            }
+            if !requests.iter().any(is_bind) {
+                return post_with(&Named::default(), requests);
+            }
+            // Providers name a window by the key in its struct, which it falls to us to update
+            // after each bind of type 2.
+            let (mws, mrs) = (self.mws.exclusive(), self.mrs.read());
+            let named = Named {
+                mws: Some(&mws),
+                mrs: Some(&mrs),
+                ahs: None,
+            };
+            requests
+                .iter()
+                .enumerate()
+                .try_for_each(|(posted, request)| {
+                    post_with(&named, &[*request])
+                        .map_err(|refused| PostError { posted, ..refused })?;
+                    if let Operation::BindWindow { mw, rkey, .. } = request.operation
+                        && let Some(mw) = named.mw(mw)
+                    {
+                        // SAFETY: the window is alive, and its table is ours alone.
+                        unsafe { (*mw).rkey = (*mw).rkey & !0xff | rkey & 0xff };
+                    }
+                    Ok(())
+                })
         })
         .map_err(none_posted)?
     }
