@@ -1,1 +1,77 @@
 //! A tensor transport over RDMA, shared memory and TCP.
+//!
+//! A [`Context`] listens and connects. Each connection is a [`Pipe`], which delivers each
+//! [`Message`] once, whole and in order, or gives a typed [`Error`]. The two ends agree on the
+//! best [`Path`] that works, move to another when it fails, and return when it is back.
+//!
+//! ```
+//! use softverbs_transport::{Context, Message, SystemHost};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> softverbs_transport::Result<()> {
+//! let context = Context::new(SystemHost::detect())?;
+//! let listener = context.listen("127.0.0.1:0").await?;
+//! let pipe = context.connect(listener.address()).await?;
+//! pipe.send(Message::new().metadata("step 12").tensor(vec![7; 1 << 20])).await?;
+//!
+//! let message = listener.accept().await?.recv().await?;
+//! assert_eq!(message.metadata, "step 12");
+//! assert_eq!(message.tensors[0].len(), 1 << 20);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Everything needs a tokio runtime with I/O and timers. The library learns about its machine only
+//! through [`Host`], so the same code runs in the simulations of `softverbs-emulator`.
+
+mod buffer;
+mod builder;
+mod channel;
+mod context;
+mod error;
+mod handshake;
+mod interfaces;
+mod limits;
+mod link;
+mod listener;
+#[cfg(target_os = "linux")]
+mod local;
+mod mailbox;
+mod message;
+mod overrides;
+mod path;
+mod pipe;
+mod verbs;
+
+pub use buffer::Buffer;
+pub use builder::Builder;
+pub use bytes::{Bytes, BytesMut};
+pub use context::Context;
+pub use error::{Error, Result};
+pub use limits::Limits;
+pub use listener::Listener;
+pub use message::{Descriptor, Location, Message, Tensor, TensorInfo};
+pub use path::{Counters, LaneEnd, LaneInfo, PassedOver, Path, Peer};
+pub use pipe::{Incoming, Pipe};
+pub use softverbs_device::{Host, SystemHost};
+
+/// The built-in transports, from the most preferred to the least.
+pub const TRANSPORTS: [&str; 3] = [link::SHM, link::IBV, link::TCP];
+
+/// The built-in channels, from the most preferred to the least.
+pub const CHANNELS: [&str; 4] = [
+    channel::IN_PROCESS,
+    channel::CMA,
+    channel::RDMA,
+    channel::BASIC,
+];
+
+/// What it takes to add a transport or a channel of your own.
+pub mod extend {
+    pub use softverbs_device::BoxFuture;
+
+    pub use crate::buffer::Target;
+    pub use crate::channel::{Carrier, Channel, Exchange};
+    pub use crate::handshake::Negotiation;
+    pub use crate::link::{Link, Transport};
+}

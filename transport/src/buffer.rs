@@ -1,0 +1,184 @@
+//! Memory that a tensor is received into.
+#![allow(
+    unsafe_code,
+    reason = "a device needs an address that stays put while the owner moves"
+)]
+
+use std::alloc::{Layout, alloc_zeroed};
+use std::ptr::NonNull;
+use std::{fmt, mem, slice};
+
+use bytes::{Bytes, BytesMut};
+
+use crate::{Error, Location, Result, Tensor};
+
+/// Memory that a tensor is received into. The pipe owns it until no device can touch it, and
+/// then returns it as a [`Tensor`].
+pub struct Buffer {
+    bytes: NonNull<[u8]>,
+    owner: Owner,
+}
+
+enum Owner {
+    Bytes(BytesMut),
+    /// From `Box::leak`. A box would claim sole access each time that it moved.
+    Other(NonNull<dyn Send>),
+}
+
+// SAFETY: the buffer alone reaches its memory and its owner, and every owner is `Send`.
+unsafe impl Send for Buffer {}
+// SAFETY: a shared buffer gives out only shared bytes, never its owner.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// Allocates `len` zero bytes, or says that there is no room.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        if len == 0 {
+            return Ok(BytesMut::new().into());
+        }
+        let no_room = || Error::Buffers(format!("{len} bytes cannot be allocated"));
+        let layout = Layout::array::<u8>(len).map_err(|_| no_room())?;
+        // SAFETY: the size is not zero.
+        let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(no_room)?;
+        // SAFETY: the global allocator gave `len` initialised bytes with a vector's layout.
+        Ok(unsafe { Vec::from_raw_parts(start.as_ptr(), len, len) }.into())
+    }
+
+    /// Receives into memory of any type, such as a mapped file or a slot of a pool. `owner` is
+    /// dropped with the last clone of the tensor that it becomes.
+    pub fn from_owner(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
+        let mut owner = NonNull::from(Box::leak(Box::new(owner)));
+        // SAFETY: the owner was just leaked, and is not touched again until it is dropped.
+        let bytes = NonNull::from(unsafe { owner.as_mut() }.as_mut());
+        Self {
+            bytes,
+            owner: Owner::Other(owner),
+        }
+    }
+
+    /// Its size in bytes.
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The kind of memory that it is.
+    pub fn location(&self) -> Location {
+        Location::Cpu
+    }
+
+    /// Its address, without a reference to bytes that a device may be writing.
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.bytes.as_ptr().cast()
+    }
+
+    /// Fills it with a tensor of the same size that has arrived elsewhere.
+    pub(crate) fn fill_from(mut self, tensor: &Tensor) -> Result<Tensor> {
+        // SAFETY: the bytes are valid while the owner lives, and the buffer is ours alone.
+        unsafe { self.bytes.as_mut() }.copy_from_slice(tensor.host_bytes()?);
+        Ok(self.into_tensor().metadata(tensor.metadata.clone()))
+    }
+
+    pub(crate) fn into_tensor(mut self) -> Tensor {
+        struct Filled(Buffer);
+        impl AsRef<[u8]> for Filled {
+            fn as_ref(&self) -> &[u8] {
+                // SAFETY: the bytes are valid while the owner lives, and nothing writes any more.
+                unsafe { self.0.bytes.as_ref() }
+            }
+        }
+        match &mut self.owner {
+            Owner::Bytes(bytes) => mem::take(bytes).into(),
+            Owner::Other(_) => Bytes::from_owner(Filled(self)).into(),
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Owner::Other(owner) = self.owner {
+            // SAFETY: it came from `Box::leak`, and no borrow of its bytes outlives the buffer.
+            drop(unsafe { Box::from_raw(owner.as_ptr()) });
+        }
+    }
+}
+
+impl From<BytesMut> for Buffer {
+    fn from(mut bytes: BytesMut) -> Self {
+        Self {
+            bytes: NonNull::from(&mut bytes[..]),
+            owner: Owner::Bytes(bytes),
+        }
+    }
+}
+
+impl From<Vec<u8>> for Buffer {
+    fn from(bytes: Vec<u8>) -> Self {
+        BytesMut::from(Bytes::from(bytes)).into()
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len()).finish()
+    }
+}
+
+/// A buffer that is being filled, from the front. If one channel gives up, the next one carries
+/// only what remains.
+#[derive(Debug)]
+pub struct Target {
+    buffer: Buffer,
+    filled: usize,
+}
+
+impl Target {
+    pub(crate) fn new(buffer: Buffer) -> Self {
+        Self { buffer, filled: 0 }
+    }
+
+    /// How many bytes are still to come.
+    pub fn remaining(&self) -> usize {
+        self.buffer.len() - self.filled
+    }
+
+    /// The memory for the bytes that are still to come.
+    pub fn unfilled(&mut self) -> &mut [u8] {
+        // SAFETY: `filled` is within the buffer, which is borrowed for as long as the slice.
+        unsafe { slice::from_raw_parts_mut(self.cursor(), self.remaining()) }
+    }
+
+    /// Records that the next `count` bytes are in place for good.
+    pub fn advance(&mut self, count: usize) {
+        self.filled += count.min(self.remaining());
+    }
+
+    /// The kind of memory that it is.
+    pub fn location(&self) -> Location {
+        self.buffer.location()
+    }
+
+    pub(crate) fn filled(&self) -> usize {
+        self.filled
+    }
+
+    /// The address of the first byte that is still to come.
+    pub(crate) fn cursor(&self) -> *mut u8 {
+        self.buffer.start().wrapping_add(self.filled)
+    }
+
+    /// Leaks memory that a device will not let go of, and starts again in other memory.
+    pub(crate) fn abandon(&mut self) {
+        let fresh = Self::new(vec![0; self.buffer.len()].into());
+        mem::forget(mem::replace(self, fresh));
+    }
+
+    pub(crate) fn finish(&mut self) -> Tensor {
+        let done = mem::replace(self, Self::new(BytesMut::new().into()));
+        done.buffer.into_tensor()
+    }
+}

@@ -1,0 +1,103 @@
+//! The `in-process` channel: one copy, between two pipes of one process.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use softverbs_device::BoxFuture;
+use tokio::task::yield_now;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{COPY_SLICE, Carrier, Channel, Exchange, IN_PROCESS};
+use crate::buffer::Target;
+use crate::handshake::Negotiation;
+use crate::link::SHM;
+use crate::{Error, Result, Tensor};
+
+/// A serial number and a secret. Only the peer that was told it can find a shelf.
+type Key = [U64; 2];
+
+/// The shelves that a peer may still come for.
+static SHELVES: Mutex<BTreeMap<Key, Weak<Shelf>>> = Mutex::new(BTreeMap::new());
+
+/// Where both ends leave tensors for each other.
+#[derive(Debug, Default)]
+struct Shelf {
+    next: AtomicU64,
+    tensors: Mutex<BTreeMap<u64, Bytes>>,
+}
+
+#[derive(Debug)]
+pub(super) struct InProcess;
+
+impl Channel for InProcess {
+    fn name(&self) -> &str {
+        IN_PROCESS
+    }
+
+    fn connect<'a>(
+        &'a self,
+        negotiation: &'a Negotiation,
+    ) -> BoxFuture<'a, Result<Arc<dyn Carrier>>> {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let elsewhere = || Error::Unavailable("the peer is another process".into());
+        Box::pin(async move {
+            if !negotiation.terms.same_process {
+                return Err(elsewhere());
+            }
+            if !negotiation.is_dialer() {
+                let key = Key::read_from_bytes(&negotiation.recv().await?).ok();
+                let shelf = key.and_then(|key| SHELVES.lock().remove(&key)?.upgrade());
+                return Ok(shelf.ok_or_else(elsewhere)? as _);
+            }
+            let shelf = Arc::new(Shelf::default());
+            let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+            let key = [serial, negotiation.context().host().random()].map(U64::new);
+            let mut shelves = SHELVES.lock();
+            shelves.retain(|_, shelf| shelf.strong_count() > 0);
+            shelves.insert(key, Arc::downgrade(&shelf));
+            negotiation.send(key.as_bytes().to_vec())?;
+            Ok(shelf as _)
+        })
+    }
+
+    fn suits(&self, transport: &str) -> bool {
+        transport == SHM
+    }
+}
+
+impl Carrier for Shelf {
+    fn send<'a>(&'a self, tensor: Tensor, exchange: &'a Exchange) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            let place = self.next.fetch_add(1, Ordering::Relaxed);
+            let bytes = tensor.host_bytes()?.clone();
+            self.tensors.lock().insert(place, bytes);
+            exchange.tell(&U64::new(place));
+            Ok(())
+        })
+    }
+
+    fn receive<'a>(
+        &'a self,
+        target: &'a mut Target,
+        exchange: &'a Exchange,
+    ) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            let place: U64 = exchange.hear().await?;
+            let bytes = self.tensors.lock().remove(&place.get());
+            let bytes = bytes.filter(|bytes| bytes.len() == target.remaining());
+            let bytes = bytes.ok_or_else(|| Error::protocol("a tensor that is not there"))?;
+            for slice in bytes.chunks(COPY_SLICE) {
+                target.unfilled()[..slice.len()].copy_from_slice(slice);
+                target.advance(slice.len());
+                if target.remaining() > 0 {
+                    yield_now().await;
+                }
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,190 @@
+//! Why a context, a listener or a pipe failed.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use softverbs_device::Status;
+
+use crate::PassedOver;
+
+/// The result of a call on a context, a listener or a pipe.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a context, a listener or a pipe failed. Each message is complete, causes included.
+///
+/// A pipe that has failed gives the same error to every later call.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message shows its fields")]
+pub enum Error {
+    /// A setting or an environment variable cannot be honoured.
+    #[error("{setting}: {problem}")]
+    #[non_exhaustive]
+    Config { setting: String, problem: String },
+    /// The operating system refused.
+    #[error("cannot {action}: {error}")]
+    #[non_exhaustive]
+    Io {
+        action: String,
+        error: Arc<io::Error>,
+    },
+    /// A verbs call failed, or the machine has no RDMA.
+    #[error(transparent)]
+    Device(#[from] softverbs_device::Error),
+    /// Work on a queue pair failed.
+    #[error(
+        "RDMA from {from} to {to} failed with {status}: {}{}",
+        meaning(*.status),
+        .explanation.as_ref().map(|why| format!(" ({why})")).unwrap_or_default()
+    )]
+    #[non_exhaustive]
+    Completion {
+        status: Status,
+        from: String,
+        to: String,
+        /// What the device knows of the reason. Only the emulator knows any.
+        explanation: Option<String>,
+    },
+    /// A transport or a channel cannot be used, for this reason.
+    #[error("{0}")]
+    Unavailable(String),
+    /// A channel cannot carry one tensor, and stays fit for others.
+    #[error("{0}")]
+    Declined(String),
+    /// None of the transports, or none of the channels, that both ends allow works.
+    #[error("no usable {kind} to {peer}: {}", list(.passed_over))]
+    #[non_exhaustive]
+    NoPath {
+        kind: &'static str,
+        peer: String,
+        passed_over: Vec<PassedOver>,
+    },
+    /// A demanded path failed and could not be rebuilt. `cause` is the first failure.
+    #[error("{cause}; the path to {peer} could not be rebuilt, and the settings allow no other")]
+    #[non_exhaustive]
+    PathLost { peer: String, cause: Box<Error> },
+    /// The failure was at the other end.
+    #[error("{peer} reports: {message}")]
+    #[non_exhaustive]
+    Remote {
+        peer: String,
+        message: String,
+        status: Option<Status>,
+    },
+    /// The peer went away without closing the pipe.
+    #[error("{peer} went away without closing the pipe ({how}); see whether its process died")]
+    #[non_exhaustive]
+    PeerLost { peer: String, how: String },
+    /// The peer was silent for too long.
+    #[error(
+        "{peer} did not {expected} within {limit:?}; it may be stopped, cut off or blocking its \
+         runtime (Limits::{setting} sets the time)"
+    )]
+    #[non_exhaustive]
+    Deadline {
+        peer: String,
+        expected: &'static str,
+        limit: Duration,
+        setting: &'static str,
+    },
+    /// The peer sent something that this version cannot accept.
+    #[error("the peer broke the protocol: {0}")]
+    Protocol(String),
+    /// One end has closed the pipe. A receiver gets this after the last message.
+    #[error("the pipe is closed")]
+    Closed,
+    /// The peer closed the pipe before it had taken every message.
+    #[error("{peer} closed the pipe without taking the last {messages} message(s)")]
+    #[non_exhaustive]
+    Undelivered { peer: String, messages: u64 },
+    /// A message is past the receiver's limit. It was not sent, and the pipe still works.
+    #[error("{size} bytes are past the receiver's Limits::{setting} of {limit}")]
+    #[non_exhaustive]
+    TooLarge {
+        size: u64,
+        limit: u64,
+        setting: &'static str,
+    },
+    /// The memory for a message does not fit it or cannot be had. The message can be read again.
+    #[error("cannot read the message: {0}")]
+    Buffers(String),
+}
+
+impl Error {
+    /// The status of the failed work behind this error, at either end.
+    pub fn status(&self) -> Option<Status> {
+        match self {
+            Self::Completion { status, .. } => Some(*status),
+            Self::Remote { status, .. } => *status,
+            Self::PathLost { cause, .. } => cause.status(),
+            _ => None,
+        }
+    }
+
+    /// The failure of an attempt to do `action`, such as "open the ring".
+    pub fn io(action: impl Into<String>, error: impl Into<io::Error>) -> Self {
+        Self::Io {
+            action: action.into(),
+            error: Arc::new(error.into()),
+        }
+    }
+
+    pub(crate) fn config(setting: &str, problem: impl Into<String>) -> Self {
+        Self::Config {
+            setting: setting.to_owned(),
+            problem: problem.into(),
+        }
+    }
+
+    pub(crate) fn protocol(problem: impl Into<String>) -> Self {
+        Self::Protocol(problem.into())
+    }
+}
+
+fn meaning(status: Status) -> &'static str {
+    match status {
+        Status::RetryExceeded => {
+            "retries ran out with no answer; check the link, and that these GIDs reach each other"
+        }
+        Status::RnrRetryExceeded => "retries ran out while the peer had no receive posted",
+        Status::Flushed => "the queue pair is in the error state",
+        other => other.description(),
+    }
+}
+
+fn list(passed_over: &[PassedOver]) -> String {
+    let reasons: Vec<_> = passed_over.iter().map(ToString::to_string).collect();
+    reasons.join("; ")
+}
+
+/// An error on its way to the peer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Cause {
+    message: String,
+    status: Option<u32>,
+}
+
+impl Cause {
+    pub(crate) fn of(error: &Error) -> Self {
+        Self {
+            message: printable(&error.to_string()),
+            status: error.status().map(Status::raw),
+        }
+    }
+
+    pub(crate) fn reported_by(&self, peer: impl ToString) -> Error {
+        Error::Remote {
+            peer: peer.to_string(),
+            message: printable(&self.message),
+            status: self.status.and_then(Status::from_raw),
+        }
+    }
+}
+
+/// A peer's text, made fit for a terminal or a log.
+pub(crate) fn printable(text: &str) -> String {
+    let plain = |c: char| if c.is_control() { '\u{fffd}' } else { c };
+    text.chars().take(4096).map(plain).collect()
+}

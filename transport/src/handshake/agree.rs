@@ -1,0 +1,208 @@
+//! Trying transports and channels in order until each has one that works.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use super::{Level, Negotiation, Terms};
+use crate::channel::{BASIC, Carrier, RDMA};
+use crate::link::{IBV, Link, TCP};
+use crate::verbs::Lanes;
+use crate::{Error, Location, PassedOver, Path, Result};
+
+/// How good a route is: by transport, then by channel, then by width. More is better.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank(Reverse<usize>, Reverse<usize>, usize);
+
+/// A transport and channels that have been proved together.
+#[derive(Debug)]
+pub(crate) struct Route {
+    pub lanes: Option<Arc<Lanes>>,
+    /// `None` for `tcp`, which is the connection that the pipe began with.
+    pub link: Option<Link>,
+    /// By priority, with the same places at both ends. `basic` is not among them.
+    pub carriers: Vec<(String, Arc<dyn Carrier>)>,
+    pub path: Path,
+    pub rank: Rank,
+}
+
+impl Route {
+    /// `tcp` and `basic`, which need no setting up, if the settings allow them.
+    pub(crate) fn fallback(terms: &Terms, failed: &Path, cause: &Error) -> Option<Self> {
+        let (transport, channel) = terms.fallback()?;
+        let mut passed_over = failed.passed_over.clone();
+        let lost = [&failed.transport, &failed.channel].into_iter();
+        let lost = lost.filter(|name| ![TCP, BASIC].contains(&name.as_str()));
+        passed_over.extend(lost.map(|name| PassedOver::new(name, cause)));
+        Some(Self {
+            lanes: None,
+            link: None,
+            carriers: Vec::new(),
+            path: Path {
+                transport: TCP.into(),
+                channel: BASIC.into(),
+                inline_size: terms.inline_tensors(),
+                lanes: Vec::new(),
+                passed_over,
+            },
+            rank: Rank(Reverse(transport), Reverse(channel), 0),
+        })
+    }
+}
+
+/// The end of a round.
+#[derive(Debug)]
+pub(crate) struct Proposal {
+    /// `None` if it is no better than the route in use.
+    pub route: Result<Option<Route>>,
+    pub worth_retrying: bool,
+}
+
+/// Runs one round. The leader keeps a route only if it beats `to_beat`.
+pub(crate) async fn propose(negotiation: Negotiation, to_beat: Option<Rank>) -> Proposal {
+    let route = decide(&negotiation, to_beat).await;
+    let findings = std::mem::take(&mut *negotiation.findings.lock());
+    if let Ok(Some(_)) = route {
+        for warning in findings.warnings {
+            negotiation.context().warn(warning);
+        }
+    }
+    Proposal {
+        route,
+        worth_retrying: findings.worth_retrying,
+    }
+}
+
+async fn decide(negotiation: &Negotiation, to_beat: Option<Rank>) -> Result<Option<Route>> {
+    let mut path = Path {
+        inline_size: negotiation.terms.inline_tensors(),
+        ..Path::default()
+    };
+    let (transport, link) = choose_transport(negotiation, &mut path).await?;
+    negotiation.findings.lock().transport = Some(path.transport.clone());
+    let (channel, carriers) = choose_channels(negotiation, &mut path).await?;
+    let lanes = negotiation.findings.lock().lanes.take();
+    let lanes = lanes.and_then(Result::ok);
+    path.lanes = lanes.iter().flat_map(|lanes| lanes.describe()).collect();
+    let rank = Rank(Reverse(transport), Reverse(channel), path.lanes.len());
+    let route = Route {
+        lanes,
+        link,
+        carriers,
+        path,
+        rank,
+    };
+    // Nothing may be awaited after this: the peer's next frame can belong to the new route.
+    let better = to_beat.is_none_or(|current| rank > current);
+    let peer_says = negotiation.swap(&better).await?;
+    let adopt = if negotiation.is_dialer() {
+        better
+    } else {
+        peer_says
+    };
+    Ok(adopt.then_some(route))
+}
+
+async fn choose_transport(
+    negotiation: &Negotiation,
+    path: &mut Path,
+) -> Result<(usize, Option<Link>)> {
+    let terms = &negotiation.terms;
+    for (place, candidate) in terms.transports.candidates.iter().enumerate() {
+        let name = candidate.name.as_str();
+        let entry = terms.context.settings().transports.get(name);
+        let maker = entry.and_then(|entry| entry.maker.as_ref());
+        let link = match (&candidate.objection, maker) {
+            (Some(objection), _) => Err(Error::Unavailable(objection.clone())),
+            (None, None) => Ok(None),
+            (None, Some(maker)) => {
+                let attempt = negotiation.attempt(Level::Path, maker.connect(negotiation));
+                let link = attempt.await.map(Some);
+                link.inspect_err(|error| note_failure(negotiation, name, error))
+            }
+        };
+        match link {
+            Ok(link) => {
+                path.transport = name.to_owned();
+                return Ok((place, link));
+            }
+            Err(error @ Error::Config { .. }) if negotiation.is_first => return Err(error),
+            Err(error) => path.passed_over.push(PassedOver::new(name, error)),
+        }
+    }
+    Err(no_path(terms, "transport", &path.passed_over))
+}
+
+type Carriers = Vec<(String, Arc<dyn Carrier>)>;
+
+/// Finds the best channel for the host's memory, and every channel for other memory.
+async fn choose_channels(negotiation: &Negotiation, path: &mut Path) -> Result<(usize, Carriers)> {
+    let terms = &negotiation.terms;
+    let keep_to_medium = terms.transports.demanded && !terms.channels.demanded;
+    let transports_passed = path.passed_over.len();
+    let (mut best, mut carriers) = (None, Carriers::new());
+    for (place, candidate) in terms.channels.candidates.iter().enumerate() {
+        let name = candidate.name.as_str();
+        let entry = terms.context.settings().channels.get(name);
+        let maker = entry.and_then(|entry| entry.maker.as_ref());
+        if best.is_some() && maker.is_none_or(|maker| maker.is_host_only()) {
+            continue;
+        }
+        let carrier = match (&candidate.objection, maker) {
+            (Some(objection), _) => Err(Error::Unavailable(objection.clone())),
+            (None, None) => Ok(None),
+            (None, Some(maker)) if keep_to_medium && !maker.suits(&path.transport) => {
+                let reason = format!("the transport {} is demanded", path.transport);
+                Err(Error::Unavailable(reason))
+            }
+            (None, Some(maker)) => {
+                let attempt = negotiation.attempt(Level::Path, maker.connect(negotiation));
+                let carrier = attempt.await.map(Some);
+                carrier.inspect_err(|error| note_failure(negotiation, name, error))
+            }
+        };
+        match carrier {
+            Ok(carrier) => {
+                let for_host =
+                    |carrier: &Arc<dyn Carrier>| carrier.carries(Location::Cpu, Location::Cpu);
+                if best.is_none() && carrier.as_ref().is_none_or(for_host) {
+                    best = Some(place);
+                    path.channel = name.to_owned();
+                }
+                carriers.extend(carrier.map(|carrier| (name.to_owned(), carrier)));
+            }
+            Err(error @ Error::Config { .. }) if negotiation.is_first => return Err(error),
+            Err(error) => path.passed_over.push(PassedOver::new(name, error)),
+        }
+    }
+    let none = || no_path(terms, "channel", &path.passed_over[transports_passed..]);
+    Ok((best.ok_or_else(none)?, carriers))
+}
+
+/// Announces a fallback from RDMA, and gives back queue pairs that nothing will use.
+fn note_failure(negotiation: &Negotiation, name: &str, error: &Error) {
+    let mut findings = negotiation.findings.lock();
+    if name == IBV {
+        findings.warnings.push(format!("not using RDMA: {error}"));
+    }
+    if name == IBV || (name == RDMA && findings.transport.as_deref() != Some(IBV)) {
+        findings.lanes = Some(Err(error.clone()));
+    }
+}
+
+/// Gives the reasons of what was tried, if anything was, and not of all that a demand rules out.
+fn no_path(terms: &Terms, kind: &'static str, passed_over: &[PassedOver]) -> Error {
+    let allowed = |passed: &&PassedOver| {
+        let orders = [&terms.transports, &terms.channels];
+        (orders.iter()).any(|order| order.allowed(&passed.name).is_some())
+    };
+    let tried: Vec<_> = passed_over.iter().filter(allowed).cloned().collect();
+    Error::NoPath {
+        kind,
+        peer: terms.peer.to_string(),
+        passed_over: if tried.is_empty() {
+            passed_over.to_vec()
+        } else {
+            tried
+        },
+    }
+}

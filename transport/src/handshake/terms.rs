@@ -1,0 +1,157 @@
+//! What holds for the whole life of a pipe. Both ends work out the same from the two greetings.
+
+use std::cmp::Reverse;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use softverbs_device::Connection;
+
+use super::hello::Hello;
+use crate::channel::BASIC;
+use crate::error::printable;
+use crate::link::TCP;
+use crate::{Context, Limits, Peer};
+
+/// A transport or a channel that an end knows.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub name: String,
+    pub priority: i32,
+    pub excluded: Option<String>,
+}
+
+/// An end's transports, or its channels.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Menu {
+    pub offers: Vec<Offer>,
+    pub demand: Option<String>,
+}
+
+impl Menu {
+    fn offer(&self, name: &str) -> Option<&Offer> {
+        self.offers.iter().find(|offer| offer.name == name)
+    }
+
+    fn objection(&self, name: &str, host: &str) -> Option<String> {
+        let objection = match (self.offer(name), &self.demand) {
+            (_, Some(demand)) if demand != name => format!("host {host} demands {demand}"),
+            (None, _) => format!("host {host} does not have it"),
+            (Some(offer), _) => offer.excluded.clone()?,
+        };
+        Some(printable(&objection))
+    }
+}
+
+/// A transport or a channel that either end knows.
+#[derive(Debug)]
+pub(crate) struct Candidate {
+    pub name: String,
+    /// Why the settings rule it out.
+    pub objection: Option<String>,
+}
+
+/// The transports, or the channels, in the order in which they are tried.
+#[derive(Debug)]
+pub(crate) struct Order {
+    pub candidates: Vec<Candidate>,
+    pub demanded: bool,
+}
+
+impl Order {
+    /// `menus` has the leader's first, with each host's name.
+    fn new(menus: [(&Menu, &str); 2]) -> Self {
+        let offers = menus.iter().flat_map(|(menu, _)| &menu.offers);
+        let mut names: Vec<&str> = offers.map(|offer| offer.name.as_str()).collect();
+        let priority = |name: &str| -> i64 {
+            let offers = menus.iter().filter_map(|(menu, _)| menu.offer(name));
+            offers.map(|offer| i64::from(offer.priority)).sum()
+        };
+        names.sort_by_cached_key(|name| (Reverse(priority(name)), *name));
+        names.dedup();
+        let candidate = |name: &str| Candidate {
+            name: printable(name),
+            objection: (menus.iter()).find_map(|(menu, host)| menu.objection(name, host)),
+        };
+        Self {
+            candidates: names.into_iter().map(candidate).collect(),
+            demanded: menus.iter().any(|(menu, _)| menu.demand.is_some()),
+        }
+    }
+
+    /// The place of `name`, if the settings allow it.
+    pub(crate) fn allowed(&self, name: &str) -> Option<usize> {
+        let mut candidates = self.candidates.iter();
+        candidates.position(|each| each.name == name && each.objection.is_none())
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Terms {
+    pub context: Context,
+    pub local: SocketAddr,
+    pub peer: Peer,
+    pub same_process: bool,
+    /// The dialling end decides whatever needs one decider.
+    pub leader: bool,
+    pub transports: Order,
+    pub channels: Order,
+    /// How often to show a sign of life, for the stricter of the two deadlines.
+    pub heartbeat: Duration,
+    pub peer_window: u64,
+    pub peer_max_message: u64,
+    pub peer_max_descriptor: u64,
+}
+
+impl Terms {
+    pub(super) fn new(
+        context: &Context,
+        connection: &Connection,
+        leader: bool,
+        ours: Hello,
+        theirs: Hello,
+    ) -> Self {
+        let same_machine = ours.machine == theirs.machine;
+        let (first, second) = if leader {
+            (&ours, &theirs)
+        } else {
+            (&theirs, &ours)
+        };
+        let order = |menu: fn(&Hello) -> &Menu| {
+            Order::new([first, second].map(|hello| (menu(hello), hello.hostname.as_str())))
+        };
+        let deadline = Duration::from_millis(ours.deadline_ms.min(theirs.deadline_ms));
+        Self {
+            context: context.clone(),
+            local: connection.local,
+            peer: Peer {
+                hostname: printable(&theirs.hostname),
+                process: theirs.process,
+                address: connection.peer,
+                same_machine,
+            },
+            same_process: same_machine && ours.process == theirs.process,
+            leader,
+            transports: order(|hello| &hello.transports),
+            channels: order(|hello| &hello.channels),
+            heartbeat: deadline.max(Limits::SHORTEST_WAIT) / 8,
+            peer_window: theirs.receive_window,
+            peer_max_message: theirs.max_message_size,
+            peer_max_descriptor: theirs.max_descriptor_size,
+        }
+    }
+
+    /// The places of `tcp` and `basic`, if the pipe may fall back on them.
+    pub(crate) fn fallback(&self) -> Option<(usize, usize)> {
+        let transport = self.transports.allowed(TCP)?;
+        Some((transport, self.channels.allowed(BASIC)?))
+    }
+
+    /// How many bytes of a message's tensors may go with its descriptor.
+    pub(crate) fn inline_tensors(&self) -> usize {
+        match self.channels.allowed(BASIC) {
+            Some(_) => self.context.limits().inline_size,
+            None => 0,
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Accepting pipes, whatever else knocks at the port.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use softverbs_device::{self as device, Connection};
+use tokio::sync::mpsc::{self, OwnedPermit};
+use tokio::sync::{Mutex, oneshot};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::{Context, Error, Pipe, Result, handshake};
+
+/// The pause after a failed accept, which usually means that descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A socket that peers connect to. Handshakes run in the background, several at a time.
+///
+/// Dropping it leaves the accepted pipes alone.
+#[derive(Debug)]
+pub struct Listener {
+    context: Context,
+    address: SocketAddr,
+    outcomes: Mutex<mpsc::Receiver<Result<Pipe>>>,
+    task: AbortHandle,
+}
+
+impl Listener {
+    pub(crate) fn start(context: Context, socket: Box<dyn device::Listener>) -> Self {
+        let (sender, outcomes) = mpsc::channel(context.limits().backlog);
+        Self {
+            address: socket.address(),
+            task: tokio::spawn(serve(context.clone(), socket, sender)).abort_handle(),
+            outcomes: Mutex::new(outcomes),
+            context,
+        }
+    }
+
+    /// The address that it listens on, with the port filled in.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The addresses to give to peers, best first. For a listener on every interface, they are
+    /// those of [`Context::addresses`].
+    pub fn advertised(&self) -> Result<Vec<SocketAddr>> {
+        if !self.address.ip().is_unspecified() {
+            return Ok(vec![self.address]);
+        }
+        let addresses = self.context.addresses()?.into_iter();
+        let served = addresses.filter(|ip| ip.is_ipv4() || self.address.is_ipv6());
+        Ok(served.map(|ip| (ip, self.address.port()).into()).collect())
+    }
+
+    /// Waits for the next pipe. A peer whose handshake fails costs only a warning. Cancel-safe.
+    pub async fn accept(&self) -> Result<Pipe> {
+        loop {
+            if let Ok(pipe) = self.next().await? {
+                return Ok(pipe);
+            }
+        }
+    }
+
+    /// Like [`Listener::accept`], but a real peer with which no path can be agreed is an error.
+    /// The listener still works afterwards.
+    pub async fn accept_or_fail(&self) -> Result<Pipe> {
+        self.next().await?
+    }
+
+    async fn next(&self) -> Result<Result<Pipe>> {
+        let outcome = self.outcomes.lock().await.recv().await;
+        outcome.ok_or_else(|| Error::Unavailable("the listener's runtime has shut down".into()))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn serve(
+    context: Context,
+    mut socket: Box<dyn device::Listener>,
+    outcomes: mpsc::Sender<Result<Pipe>>,
+) {
+    let mut handshakes = JoinSet::new();
+    // Connections that have not said who they are. Dropping an entry turns that one away.
+    let mut strangers: VecDeque<oneshot::Sender<()>> = VecDeque::new();
+    loop {
+        let connection = match poll_fn(|cx| socket.poll_accept(cx)).await {
+            Ok(connection) => connection,
+            Err(error) => {
+                context.warn(Error::io("accept a connection", error).to_string());
+                strangers.pop_front();
+                sleep(ACCEPT_PAUSE).await;
+                continue;
+            }
+        };
+        while handshakes.try_join_next().is_some() {}
+        strangers.retain(|stranger| !stranger.is_closed());
+        if outcomes.capacity() == 0 {
+            // Silent connections must not keep real peers out.
+            strangers.pop_front();
+        }
+        let Ok(place) = outcomes.clone().reserve_owned().await else {
+            return;
+        };
+        let (stranger, turned_away) = oneshot::channel();
+        strangers.push_back(stranger);
+        handshakes.spawn(admit(context.clone(), connection, place, turned_away));
+    }
+}
+
+async fn admit(
+    context: Context,
+    connection: Connection,
+    place: OwnedPermit<Result<Pipe>>,
+    turned_away: oneshot::Receiver<()>,
+) {
+    let limit = context.limits().handshake_timeout;
+    let deadline = Instant::now() + limit;
+    let peer = connection.peer.ip();
+    let late = |_| Err(handshake::late(peer, limit));
+    let refuse = |error: &Error| context.warn(format!("refused a connection from {peer}: {error}"));
+    let greeted = tokio::select! {
+        biased;
+        greeted = timeout_at(deadline, handshake::answer(&context, connection)) => {
+            greeted.unwrap_or_else(late)
+        }
+        _ = turned_away => Err(Error::Unavailable("it was silent and the backlog was full".into())),
+    };
+    let greeted: (Arc<handshake::Terms>, _) = match greeted {
+        Ok(greeted) => greeted,
+        Err(error) => return refuse(&error),
+    };
+    let established = timeout_at(deadline, Pipe::establish(greeted)).await;
+    let outcome = established.unwrap_or_else(|_| Err(handshake::late(peer, limit)));
+    place.send(outcome.inspect_err(refuse));
+}

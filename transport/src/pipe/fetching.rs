@@ -1,0 +1,334 @@
+//! The receiver's half of each transfer.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use softverbs_device::BoxFuture;
+use tokio::sync::{Mutex, MutexGuard, oneshot};
+use zerocopy::IntoBytes;
+
+use super::envelope::Withheld;
+use super::frame::{Kind, Pull};
+use super::session::Road;
+use crate::buffer::Target;
+use crate::channel::{BASIC, Exchange, Mail, Request};
+use crate::{Buffer, Error, Location, PassedOver, Result, Tensor};
+
+/// How many parts of a message are on their way at once.
+pub(super) const CONCURRENT: usize = 16;
+
+/// Memory to fill. It outlives a failed transfer, and keeps what that one brought.
+struct Fetch {
+    owner: u64,
+    index: u32,
+    source: Location,
+    /// Locked by the carrier's future, and free again once that is dropped.
+    target: Arc<Mutex<Target>>,
+    /// The place of the first carrier that has not declined.
+    first_carrier: usize,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    Payload,
+    Tensor,
+    Piece(oneshot::Sender<Tensor>),
+}
+
+impl Fetch {
+    fn target(&self) -> MutexGuard<'_, Target> {
+        let target = self.target.try_lock();
+        target.expect("a carrier's future is dropped before its target is used")
+    }
+}
+
+struct Transfer {
+    /// `None` for `basic`.
+    work: Option<Work>,
+    fetch: Fetch,
+    channel: String,
+    offset: usize,
+}
+
+struct Work {
+    future: BoxFuture<'static, Result<()>>,
+    mail: Arc<Mail>,
+    carrier: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Fetching {
+    waiting: VecDeque<Fetch>,
+    /// Numbers are never reused, so whatever is late from a failed route finds nothing here.
+    active: BTreeMap<u64, Transfer>,
+    next: u64,
+    /// Parts of the first message that are complete.
+    pub arrived: Vec<(u32, Tensor)>,
+    pub bytes_by_channel: BTreeMap<String, u64>,
+    /// The furthest that any transfer has begun.
+    pub reach: Option<(u64, u32, u64)>,
+}
+
+impl Fetching {
+    pub(super) fn is_busy(&self) -> bool {
+        !self.active.is_empty() || !self.waiting.is_empty()
+    }
+
+    pub(super) fn request(&mut self, message: u64, part: Withheld, is_tensor: bool, into: Buffer) {
+        self.waiting.push_back(Fetch {
+            owner: message,
+            index: part.index,
+            source: part.location,
+            target: Arc::new(Mutex::new(Target::new(into))),
+            first_carrier: 0,
+            purpose: if is_tensor {
+                Purpose::Tensor
+            } else {
+                Purpose::Payload
+            },
+        });
+    }
+
+    /// Stops every transfer, for the next route to finish. The queue pairs must be gone already.
+    pub(super) fn rewind(&mut self) {
+        while let Some((_, transfer)) = self.active.pop_last() {
+            let fetch = self.stop(transfer);
+            self.waiting.push_front(fetch);
+        }
+        self.waiting.retain_mut(|fetch| {
+            fetch.first_carrier = 0;
+            !matches!(fetch.purpose, Purpose::Piece(_))
+        });
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.active.clear();
+        self.waiting.clear();
+    }
+
+    /// Starts what is waiting and runs each carrier.
+    pub(super) fn advance(&mut self, cx: &mut Context<'_>, road: &mut Road<'_>) -> Result<()> {
+        while self.active.len() < CONCURRENT
+            && let Some(fetch) = self.waiting.pop_front()
+        {
+            self.start(fetch, road)?;
+        }
+        let mut from = 0;
+        while let Some((&number, transfer)) = self.active.range_mut(from..).next() {
+            from = number + 1;
+            let Some(work) = &mut transfer.work else {
+                continue;
+            };
+            let outcome = work.future.as_mut().poll(cx);
+            let (carrier, requests) = (work.carrier, mem::take(&mut *work.mail.requests.lock()));
+            for request in requests {
+                self.serve(number, carrier, request, road)?;
+            }
+            match outcome {
+                Poll::Pending => {}
+                Poll::Ready(Ok(())) => self.finish(number, road),
+                Poll::Ready(Err(error @ Error::Declined(_))) => {
+                    self.decline(number, error, road)?
+                }
+                Poll::Ready(Err(error)) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn serve(
+        &mut self,
+        number: u64,
+        carrier: usize,
+        request: Request,
+        road: &mut Road<'_>,
+    ) -> Result<()> {
+        match request {
+            Request::Note(note) => road.wire.frame(Kind::ToSender, number, 0, note),
+            Request::Lend(..) => return Err(Error::Unavailable("a receiver cannot lend".into())),
+            Request::Fetch(index, buffer, reply) => {
+                // A channel must not be asked to carry its own pieces.
+                let recurses = road.carriers[carrier]
+                    .1
+                    .carries(Location::Cpu, Location::Cpu);
+                let piece = Fetch {
+                    owner: number,
+                    index,
+                    source: Location::Cpu,
+                    target: Arc::new(Mutex::new(Target::new(buffer))),
+                    first_carrier: if recurses { carrier + 1 } else { 0 },
+                    purpose: Purpose::Piece(reply),
+                };
+                self.start(piece, road)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, fetch: Fetch, road: &mut Road<'_>) -> Result<()> {
+        let (source, target) = (fetch.source, fetch.target().location());
+        let (offset, remaining) = {
+            let target = fetch.target();
+            (target.filled(), target.remaining())
+        };
+        if remaining == 0 {
+            self.hand_over(fetch);
+            return Ok(());
+        }
+        let carrier = choose(&fetch, target, road)?;
+        let pull = Pull {
+            owner: fetch.owner.into(),
+            offset: (offset as u64).into(),
+            index: fetch.index.into(),
+            carrier: carrier.map_or(Pull::BASIC, |place| place as u16).into(),
+            target: target.code().into(),
+            is_piece: matches!(fetch.purpose, Purpose::Piece(_)).into(),
+        };
+        self.reach = self.reach.max(pull.reach());
+        let body = Bytes::copy_from_slice(pull.as_bytes());
+        road.wire
+            .frame(Kind::Pull, self.next, road.generation, body);
+        let work = carrier.map(|place| {
+            let mail = Arc::<Mail>::default();
+            let exchange = Exchange {
+                mail: mail.clone(),
+                source,
+                target,
+            };
+            let (carrier, target) = (road.carriers[place].1.clone(), fetch.target.clone());
+            let future = async move { carrier.receive(&mut *target.lock().await, &exchange).await };
+            Work {
+                future: Box::pin(future),
+                mail,
+                carrier: place,
+            }
+        });
+        let channel = carrier.map_or(BASIC, |place| &road.carriers[place].0);
+        let transfer = Transfer {
+            work,
+            fetch,
+            channel: channel.to_owned(),
+            offset,
+        };
+        self.active.insert(self.next, transfer);
+        self.next += 1;
+        Ok(())
+    }
+
+    /// Drops the carrier's future, which revokes whatever access it gave out.
+    fn stop(&mut self, transfer: Transfer) -> Fetch {
+        drop(transfer.work);
+        let brought = (transfer.fetch.target().filled()).saturating_sub(transfer.offset);
+        if brought > 0 {
+            *self.bytes_by_channel.entry(transfer.channel).or_default() += brought as u64;
+        }
+        transfer.fetch
+    }
+
+    fn finish(&mut self, number: u64, road: &mut Road<'_>) {
+        let Some(mut transfer) = self.active.remove(&number) else {
+            return;
+        };
+        if transfer.work.take().is_some() {
+            transfer.fetch.target().advance(usize::MAX);
+            road.wire.signal(Kind::Release, number, 1);
+        }
+        let fetch = self.stop(transfer);
+        self.hand_over(fetch);
+    }
+
+    fn hand_over(&mut self, fetch: Fetch) {
+        let tensor = fetch.target().finish();
+        match fetch.purpose {
+            Purpose::Payload | Purpose::Tensor => self.arrived.push((fetch.index, tensor)),
+            Purpose::Piece(reply) => drop(reply.send(tensor)),
+        }
+    }
+
+    /// Passes the rest of a tensor to the next channel.
+    pub(super) fn decline(&mut self, number: u64, why: Error, road: &mut Road<'_>) -> Result<()> {
+        let Some(transfer) = self.active.remove(&number) else {
+            return Ok(());
+        };
+        let carrier = transfer.work.as_ref().map(|work| work.carrier);
+        let passed = PassedOver::new(&transfer.channel, why);
+        let mut fetch = self.stop(transfer);
+        let Some(carrier) = carrier else {
+            // The sender has let go: of a piece whose transfer is over, or because we are closing.
+            let expected = road.closing || matches!(fetch.purpose, Purpose::Piece(_));
+            return expected.then_some(()).ok_or(Error::Protocol(passed.reason));
+        };
+        road.wire.signal(Kind::Release, number, 0);
+        fetch.first_carrier = carrier + 1;
+        let target = fetch.target().location();
+        if road.closing {
+            return Ok(());
+        }
+        if choose(&fetch, target, road).is_err() {
+            return Err(no_channel(road, passed));
+        }
+        let warning = format!("a tensor takes a slower channel than {passed}");
+        road.terms.context.warn(warning);
+        self.start(fetch, road)
+    }
+
+    pub(super) fn note(&mut self, number: u64, note: Bytes) -> Result<()> {
+        let work = self.active.get(&number).and_then(|t| t.work.as_ref());
+        work.map_or(Ok(()), |work| work.mail.notes.deliver(note))
+    }
+
+    /// Has `read` fill up to `count` bytes of a `basic` transfer, or throws them away.
+    pub(super) fn stream_in(
+        &mut self,
+        number: u64,
+        count: usize,
+        read: impl FnOnce(&mut [u8]) -> Result<usize>,
+    ) -> Result<usize> {
+        let Some(transfer) = self.active.get(&number) else {
+            let mut bin = [0; 8 << 10];
+            let count = count.min(bin.len());
+            return read(&mut bin[..count]);
+        };
+        if transfer.work.is_some() || count > transfer.fetch.target().remaining() {
+            return Err(Error::protocol("bytes that were not asked for"));
+        }
+        let mut target = transfer.fetch.target();
+        let count = read(&mut target.unfilled()[..count])?;
+        target.advance(count);
+        Ok(count)
+    }
+
+    pub(super) fn end_of_chunk(&mut self, number: u64, road: &mut Road<'_>) {
+        let full = |t: &Transfer| t.work.is_none() && t.fetch.target().remaining() == 0;
+        if self.active.get(&number).is_some_and(full) {
+            self.finish(number, road);
+        }
+    }
+}
+
+/// The place of the best carrier that remains; `None` for `basic`.
+fn choose(fetch: &Fetch, target: Location, road: &Road<'_>) -> Result<Option<usize>> {
+    if matches!(fetch.purpose, Purpose::Payload) {
+        return Ok(None);
+    }
+    let mut places = fetch.first_carrier..road.carriers.len();
+    let carrier = places.find(|&place| road.carriers[place].1.carries(fetch.source, target));
+    let allowed =
+        matches!(fetch.purpose, Purpose::Piece(_)) || road.terms.channels.allowed(BASIC).is_some();
+    if carrier.is_some() || (allowed && (fetch.source, target) == (Location::Cpu, Location::Cpu)) {
+        return Ok(carrier);
+    }
+    let reason = format!("none carries from {:?} to {target:?}", fetch.source);
+    Err(no_channel(road, PassedOver::new("channels", reason)))
+}
+
+fn no_channel(road: &Road<'_>, passed: PassedOver) -> Error {
+    Error::NoPath {
+        kind: "channel",
+        peer: road.terms.peer.to_string(),
+        passed_over: vec![passed],
+    }
+}

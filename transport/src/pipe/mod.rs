@@ -1,0 +1,273 @@
+//! A connection to one peer.
+
+mod driver;
+mod envelope;
+mod fetching;
+mod frame;
+mod inbound;
+mod liveness;
+mod outbound;
+mod recovery;
+mod serving;
+mod session;
+mod signal;
+mod wire;
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use driver::Shared;
+use envelope::Sealed;
+pub(crate) use frame::{MAX_NOTE, MAX_STEP, fits};
+use session::Session;
+use softverbs_device::Stream;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use crate::handshake::Terms;
+use crate::{Buffer, Counters, Descriptor, Error, Message, Path, Peer, Result};
+
+/// A connection that delivers each message once, whole and in order, or gives an error.
+///
+/// Clones are the same pipe, so one task can send while another receives. Dropping the last
+/// closes it in the background, as [`Pipe::close`] does, for as long as the runtime lasts.
+#[derive(Clone)]
+pub struct Pipe(Arc<Handle>);
+
+struct Handle {
+    shared: Arc<Shared>,
+    terms: Arc<Terms>,
+    /// Calls take turns in the order in which they came.
+    sending: Mutex<()>,
+    receiving: Arc<Mutex<()>>,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let state = &mut *self.shared.lock();
+        state.session.close();
+        self.shared.transmit(state);
+    }
+}
+
+impl Pipe {
+    /// Agrees on the first route.
+    pub(crate) async fn establish((terms, stream): (Arc<Terms>, Box<dyn Stream>)) -> Result<Self> {
+        let pipe = Self(Arc::new(Handle {
+            shared: Shared::start(Session::new(terms.clone(), stream)),
+            terms,
+            sending: Mutex::default(),
+            receiving: Arc::default(),
+        }));
+        let routed = |session: &mut Session| match session.ways.generation {
+            0 => session.ended.clone().map(Err),
+            _ => Some(Ok(())),
+        };
+        pipe.0.shared.wait(routed).await?;
+        Ok(pipe)
+    }
+
+    /// Sends a message, waiting while [`Limits::send_buffer`](crate::Limits::send_buffer) is full.
+    ///
+    /// Success means that the pipe has taken the message, and will deliver it unless the pipe
+    /// fails or the peer closes first; [`Pipe::flush`] waits for the delivery. Large tensors are
+    /// not copied: the pipe holds them until the receiver has read them.
+    ///
+    /// Cancel-safe: if the future is dropped, the message has not been sent.
+    pub async fn send(&self, message: Message) -> Result<()> {
+        let mut message = Some(Sealed::new(message, &self.0.terms)?);
+        let buffer = self.0.terms.context.limits().send_buffer;
+        let _turn = self.0.sending.lock().await;
+        let admit = |session: &mut Session| {
+            if session.ways.closing || session.peer_total.is_some() {
+                return Some(Err(Error::Closed));
+            }
+            if let Some(error) = &session.ended {
+                return Some(Err(error.clone()));
+            }
+            let message = message.take_if(|message| session.outbound.has_room(message, buffer))?;
+            session.counters.messages_sent += 1;
+            session.counters.bytes_sent += message.size;
+            session.outbound.push(message);
+            Some(Ok(()))
+        };
+        self.0.shared.wait(admit).await
+    }
+
+    /// Waits until every message sent so far is whole in the peer's process. A message with large
+    /// tensors gets there only when the peer reads it. Cancel-safe.
+    pub async fn flush(&self) -> Result<()> {
+        let sent = self.0.shared.lock().session.outbound.sent;
+        self.0.shared.wait(|session| delivery(session, sent)).await
+    }
+
+    /// Receives the next message into new memory.
+    ///
+    /// After the peer has closed and its last message has been taken, this gives
+    /// [`Error::Closed`]. If the pipe fails, the messages that had arrived whole come first.
+    ///
+    /// Cancel-safe: if the future is dropped, the next call gets the same message.
+    pub async fn recv(&self) -> Result<Message> {
+        let _turn = self.0.receiving.lock().await;
+        self.read(&mut []).await
+    }
+
+    /// Waits for the next message's sizes and metadata, so that memory can be found for it.
+    ///
+    /// Other receiving calls wait until the [`Incoming`] is read or dropped. Cancel-safe.
+    pub async fn recv_descriptor(&self) -> Result<Incoming> {
+        let turn = self.0.receiving.clone().lock_owned().await;
+        let announced = |session: &mut Session| match session.inbound.descriptor() {
+            Some(descriptor) if !session.ways.closing => Some(Ok(descriptor)),
+            _ => nothing_more(session).map(Err),
+        };
+        Ok(Incoming {
+            descriptor: self.0.shared.wait(announced).await?,
+            pipe: self.clone(),
+            _turn: turn,
+        })
+    }
+
+    /// Takes from `buffers` those that a transfer goes straight into.
+    async fn read(&self, buffers: &mut [Option<Buffer>]) -> Result<Message> {
+        let whole = |session: &mut Session| {
+            if !session.ways.closing
+                && let Some(message) = session.inbound.take()
+            {
+                session.counters.messages_received += 1;
+                session.counters.bytes_received += message.size();
+                return Some(Ok(message));
+            }
+            if let Some(error) = nothing_more(session) {
+                return Some(Err(error));
+            }
+            let started = session.inbound.start(buffers, &mut session.fetching);
+            started.err().map(Err)
+        };
+        self.0.shared.wait(whole).await
+    }
+
+    /// Sends and receives no more, and waits until every message sent has been delivered. That
+    /// takes as long as a live peer takes to read its large tensors.
+    pub async fn close(&self) -> Result<()> {
+        {
+            let state = &mut *self.0.shared.lock();
+            state.session.close();
+            self.0.shared.transmit(state);
+        }
+        let over = |session: &mut Session| {
+            session.ended.as_ref()?;
+            delivery(session, session.outbound.sent)
+        };
+        self.0.shared.wait(over).await
+    }
+
+    /// The way that messages take at present, and why each faster one was passed over.
+    pub fn path(&self) -> Path {
+        self.0.shared.lock().session.path.clone()
+    }
+
+    /// What the pipe has done so far.
+    pub fn counters(&self) -> Counters {
+        let session = &self.0.shared.lock().session;
+        Counters {
+            bytes_by_channel: session.fetching.bytes_by_channel.clone(),
+            ..session.counters.clone()
+        }
+    }
+
+    /// The other end.
+    pub fn peer(&self) -> &Peer {
+        &self.0.terms.peer
+    }
+
+    /// This end's socket address, whose IP address the peer is known to reach.
+    pub fn local_address(&self) -> SocketAddr {
+        self.0.terms.local
+    }
+}
+
+impl fmt::Debug for Pipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut pipe = f.debug_struct("Pipe");
+        pipe.field("peer", self.peer()).finish_non_exhaustive()
+    }
+}
+
+/// Whether the first `count` messages were delivered, once that is known.
+fn delivery(session: &Session, count: u64) -> Option<Result<()>> {
+    let messages = count.saturating_sub(session.outbound.delivered);
+    if messages == 0 {
+        return Some(Ok(()));
+    }
+    if session.peer_total.is_some() {
+        let peer = session.terms.peer.to_string();
+        return Some(Err(Error::Undelivered { peer, messages }));
+    }
+    session.ended.clone().map(Err)
+}
+
+/// Why waiting for a message is no use, if it is not.
+fn nothing_more(session: &Session) -> Option<Error> {
+    if session.ways.closing || session.peer_total == Some(session.inbound.taken) {
+        return Some(Error::Closed);
+    }
+    session.ended.clone()
+}
+
+/// A message whose descriptor has arrived. Dropping it leaves the message in the pipe.
+#[derive(Debug)]
+pub struct Incoming {
+    descriptor: Descriptor,
+    pipe: Pipe,
+    _turn: OwnedMutexGuard<()>,
+}
+
+impl Incoming {
+    /// The message's metadata and sizes.
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.descriptor
+    }
+
+    /// Receives the message into new memory. Cancel-safe.
+    pub async fn read(self) -> Result<Message> {
+        self.pipe.read(&mut []).await
+    }
+
+    /// Receives each tensor into its buffer, which must be of exactly its size. The buffers come
+    /// back as the message's tensors.
+    ///
+    /// Cancel-safe: if the future is dropped, the pipe keeps the buffers that it is filling, and
+    /// the next receiving call gets the same message.
+    pub async fn read_into<B: Into<Buffer>>(
+        self,
+        buffers: impl IntoIterator<Item = B>,
+    ) -> Result<Message> {
+        let mut buffers: Vec<_> = buffers.into_iter().map(|b| Some(b.into())).collect();
+        self.check(&buffers)?;
+        let mut message = self.pipe.read(&mut buffers).await?;
+        for (tensor, buffer) in message.tensors.iter_mut().zip(buffers) {
+            if let Some(buffer) = buffer {
+                *tensor = buffer.fill_from(tensor)?;
+            }
+        }
+        Ok(message)
+    }
+
+    fn check(&self, buffers: &[Option<Buffer>]) -> Result<()> {
+        let tensors = &self.descriptor.tensors;
+        if buffers.len() != tensors.len() {
+            let (given, needed) = (buffers.len(), tensors.len());
+            let problem = format!("{given} buffer(s) were given for {needed} tensor(s)");
+            return Err(Error::Buffers(problem));
+        }
+        for (index, (tensor, buffer)) in tensors.iter().zip(buffers.iter().flatten()).enumerate() {
+            if buffer.len() != tensor.len {
+                let (given, needed) = (buffer.len(), tensor.len);
+                let problem = format!("tensor {index} has {needed} bytes and its buffer {given}");
+                return Err(Error::Buffers(problem));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! Sharing out the memory that a process may register.
+//!
+//! Half is for the pipes' pools, and a quarter each for tensors on their way in and out. Keeping
+//! the directions apart means that two ends never each wait for the other to free some.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tokio::sync::Semaphore;
+
+const PAGE: u64 = 4096;
+/// The most that one pipe's pool takes.
+pub(super) const FULL_POOL: u64 = 1 << 20;
+/// The most of a tensor that is registered in one piece.
+const FULL_SEGMENT: u64 = 4 << 20;
+/// The least limit under which nothing has to shrink.
+const AMPLE: u64 = 8 * FULL_SEGMENT;
+
+#[derive(Debug)]
+pub(crate) struct Memlock {
+    limit: u64,
+    pools: Arc<AtomicU64>,
+    /// In pages.
+    pub incoming: Arc<Semaphore>,
+    pub outgoing: Arc<Semaphore>,
+}
+
+/// A pool's part of the limit, given back when dropped.
+#[derive(Debug)]
+pub(super) struct PoolShare {
+    pub bytes: u64,
+    pools: Arc<AtomicU64>,
+}
+
+impl Drop for PoolShare {
+    fn drop(&mut self) {
+        self.pools.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+impl Memlock {
+    pub(crate) fn new(limit: Option<u64>) -> Self {
+        let limit = limit.unwrap_or(u64::MAX).min(1 << 40);
+        let least = u64::from(pages(segment_under(limit) as usize));
+        let quarter = || Arc::new(Semaphore::new((limit / 4 / PAGE).max(least) as usize));
+        Self {
+            limit,
+            pools: Arc::default(),
+            incoming: quarter(),
+            outgoing: quarter(),
+        }
+    }
+
+    /// Each pool takes an eighth of what is left, so that there is some for any number of pipes.
+    pub(super) fn pool(&self) -> PoolShare {
+        let left = (self.limit / 2).saturating_sub(self.pools.load(Ordering::Relaxed));
+        let bytes = (left / 8).clamp(2 * PAGE, FULL_POOL);
+        self.pools.fetch_add(bytes, Ordering::Relaxed);
+        PoolShare {
+            bytes,
+            pools: self.pools.clone(),
+        }
+    }
+
+    pub(super) fn segment(&self) -> u64 {
+        segment_under(self.limit)
+    }
+
+    /// What to tell the user, if the limit costs speed.
+    pub(crate) fn shortage(&self) -> Option<String> {
+        (self.limit < AMPLE).then(|| {
+            format!(
+                "the memlock limit is {} and full speed needs {}, so pools are smaller and large \
+                 tensors are registered {} at a time; raise it with `ulimit -l`, or `--ulimit \
+                 memlock=-1` for a container",
+                size(self.limit),
+                size(AMPLE),
+                size(self.segment()),
+            )
+        })
+    }
+}
+
+fn segment_under(limit: u64) -> u64 {
+    (limit / 8 / PAGE * PAGE).clamp(PAGE, FULL_SEGMENT)
+}
+
+/// How many pages registering this many bytes may pin.
+pub(super) fn pages(bytes: usize) -> u32 {
+    (bytes as u64).div_ceil(PAGE) as u32 + 1
+}
+
+pub(crate) fn size(bytes: u64) -> String {
+    match bytes.trailing_zeros() {
+        20..64 => format!("{} MiB", bytes >> 20),
+        10..20 => format!("{} KiB", bytes >> 10),
+        _ => format!("{bytes} bytes"),
+    }
+}

@@ -1,0 +1,154 @@
+//! Registered memory. None of it is freed while a device still has its key.
+//!
+//! Registrations are never cached: an address says nothing of what is mapped there now.
+#![allow(unsafe_code, reason = "lends memory to a device")]
+
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use softverbs_device::{Access, Errno, Region, Remote, Sge, Span};
+
+use super::nic::Nic;
+use super::release;
+use crate::{Buffer, Error, Result};
+
+/// A region. Its owner must call [`Registration::revoke`], and leak the memory if that fails.
+#[derive(Debug)]
+pub(super) struct Registration {
+    nic: Arc<Nic>,
+    region: Region,
+    span: Span,
+}
+
+impl Registration {
+    /// # Safety
+    ///
+    /// The memory must stay allocated until `revoke` has given `true`, and nothing else may use
+    /// it while a peer or posted work can write to it.
+    pub(super) unsafe fn new(nic: &Arc<Nic>, span: Span, access: Access) -> Result<Self> {
+        // SAFETY: the caller's promise is the one that `reg_mr` asks for.
+        let region = unsafe { nic.device.reg_mr(nic.pd, span, access) }?;
+        Ok(Self {
+            nic: nic.clone(),
+            region,
+            span,
+        })
+    }
+
+    pub(super) fn remote(&self) -> Remote {
+        Remote {
+            addr: self.span.iova,
+            rkey: self.region.rkey,
+        }
+    }
+
+    pub(super) fn sge(&self, offset: usize, length: usize) -> Sge {
+        assert!((offset + length) as u64 <= self.span.length);
+        Sge {
+            addr: self.span.iova + offset as u64,
+            length: length as u32,
+            lkey: self.region.lkey,
+        }
+    }
+
+    /// Says whether the device has let go of the memory. Call it once.
+    #[must_use]
+    pub(super) fn revoke(&self) -> bool {
+        // The kernel has released the regions of a removed device, and refuses to do so again.
+        let removed = |errno| self.nic.is_gone() && [Errno::EIO, Errno::ENODEV].contains(&errno);
+        let revoked = release(|| match self.nic.device.dereg_mr(self.region.mr) {
+            Err(error) if removed(error.errno()) => Ok(()),
+            outcome => outcome,
+        });
+        if !revoked {
+            let (device, bytes) = (self.nic.name(), self.span.length);
+            tracing::warn!("ibv_dereg_mr on {device} keeps failing, so {bytes} bytes are leaked");
+        }
+        revoked
+    }
+}
+
+/// Memory that stays allocated for as long as it is registered.
+#[derive(Debug)]
+pub(super) struct Pinned<T> {
+    pub registration: Registration,
+    memory: ManuallyDrop<T>,
+}
+
+impl<T> Drop for Pinned<T> {
+    fn drop(&mut self) {
+        if self.registration.revoke() {
+            // SAFETY: this is the only place that drops it.
+            unsafe { ManuallyDrop::drop(&mut self.memory) };
+        }
+    }
+}
+
+impl Pinned<Bytes> {
+    /// Registers bytes for the device to read.
+    pub(super) fn readable(nic: &Arc<Nic>, bytes: Bytes) -> Result<Self> {
+        let span = Span::new(bytes.as_ptr(), bytes.len());
+        Ok(Self {
+            // SAFETY: `Drop` keeps the bytes until they are revoked, and nothing may write them.
+            registration: unsafe { Registration::new(nic, span, Access::empty()) }?,
+            memory: ManuallyDrop::new(bytes),
+        })
+    }
+}
+
+/// Memory for SENDs and receives, which is only ever copied to and from, never borrowed.
+pub(super) type Slab = Pinned<Buffer>;
+
+impl Slab {
+    /// Registers `wanted` bytes or, where that is too much, a half of a half down to `least`.
+    pub(super) fn up_to(nic: &Arc<Nic>, wanted: usize, least: usize) -> Result<Self> {
+        let largest = usize::try_from(nic.attr.max_mr_size).unwrap_or(usize::MAX);
+        let mut size = wanted.min(largest).max(least);
+        loop {
+            let memory = Buffer::zeroed(size)?;
+            let span = Span::new(memory.start(), size);
+            // SAFETY: `Drop` keeps the buffer until it is revoked, and no peer has a right to it.
+            match unsafe { Registration::new(nic, span, Access::LOCAL_WRITE) } {
+                Ok(registration) => {
+                    let memory = ManuallyDrop::new(memory);
+                    return Ok(Self {
+                        registration,
+                        memory,
+                    });
+                }
+                Err(Error::Device(e)) if e.errno() == Errno::ENOMEM && size / 2 >= least => {
+                    size /= 2
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.memory.len()
+    }
+
+    fn at(&self, offset: usize, length: usize) -> *mut u8 {
+        assert!(offset + length <= self.len());
+        self.memory.start().wrapping_add(offset)
+    }
+
+    /// # Safety
+    ///
+    /// No work that names this range may be outstanding.
+    pub(super) unsafe fn write(&mut self, offset: usize, from: &[u8]) {
+        // SAFETY: `at` checks the range, and the caller that the device is not using it.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), self.at(offset, from.len()), from.len()) };
+    }
+
+    /// # Safety
+    ///
+    /// No receive that names this range may be outstanding.
+    pub(super) unsafe fn read(&self, offset: usize, into: &mut [u8]) {
+        let from = self.at(offset, into.len());
+        // SAFETY: `at` checks the range, and the caller that the device is not writing to it.
+        unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
+    }
+}

@@ -1,0 +1,35 @@
+//! The `ibv` transport and the `rdma` channel, written against the device traits alone.
+
+mod endpoint;
+mod lane;
+mod memlock;
+mod memory;
+mod nic;
+mod probe;
+mod search;
+mod select;
+mod stream;
+mod survey;
+mod write;
+
+pub(crate) use lane::Lanes;
+pub(crate) use nic::{Nics, Watch};
+use softverbs_device::Status;
+pub(crate) use stream::Ibv;
+pub(crate) use write::Rdma;
+
+use crate::Error;
+
+/// Whether an error says only that a queue pair had failed already, and not why.
+pub(crate) fn is_flush(error: &Error) -> bool {
+    error.status() == Some(Status::Flushed)
+}
+
+/// How often to try a call that releases something, before leaking it.
+const RELEASE_TRIES: usize = 4;
+
+/// Makes a call that releases something, and says whether it did.
+fn release(mut call: impl FnMut() -> softverbs_device::Result<()>) -> bool {
+    let mut outcomes = (0..RELEASE_TRIES).map(|_| call());
+    outcomes.any(|outcome| outcome.inspect_err(|e| tracing::debug!("{e}")).is_ok())
+}

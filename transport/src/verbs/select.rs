@@ -1,0 +1,143 @@
+//! Which ports, GIDs and partition to try between two hosts, and in what order.
+
+use serde::{Deserialize, Serialize};
+use softverbs_device::{GidType, Subnet};
+
+use super::survey::{Port, PortGid, Survey};
+use crate::{Error, LaneEnd, Result};
+
+pub(super) const FULL_MEMBER: u16 = 0x8000;
+
+/// A way between two hosts that might work. Each array has a place for each host's survey.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Pairing {
+    /// Places in [`Survey::ports`].
+    pub ports: [usize; 2],
+    /// Places in [`Port::gids`].
+    pub gids: [usize; 2],
+    /// Places in [`Port::pkeys`].
+    pub pkeys: [usize; 2],
+}
+
+/// One end of a pairing.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Side<'a> {
+    pub survey: &'a Survey,
+    pub port: &'a Port,
+    pub gid: &'a PortGid,
+    /// Index and value.
+    pub pkey: (u16, u16),
+}
+
+impl Side<'_> {
+    pub(crate) fn describe(&self) -> LaneEnd {
+        LaneEnd {
+            host: self.survey.host.clone(),
+            device: self.port.device.clone(),
+            port: self.port.number,
+            gid_index: self.gid.index,
+            gid: self.gid.ip,
+        }
+    }
+
+    /// Whether the user leaves this GID to be chosen, or forces this very one.
+    pub(crate) fn is_allowed(&self) -> bool {
+        (self.survey.gid_index).is_none_or(|forced| forced == self.gid.index)
+    }
+
+    pub(crate) fn protocol(&self) -> &'static str {
+        GidType::from_raw(self.gid.kind).map_or("unknown", GidType::name)
+    }
+}
+
+impl Pairing {
+    pub(crate) fn sides<'a>(&self, surveys: [&'a Survey; 2]) -> Result<[Side<'a>; 2]> {
+        let side = |end: usize| {
+            let port = surveys[end].ports.get(self.ports[end])?;
+            Some(Side {
+                survey: surveys[end],
+                port,
+                gid: port.gids.get(self.gids[end])?,
+                pkey: *port.pkeys.get(self.pkeys[end])?,
+            })
+        };
+        let sides = side(0).zip(side(1)).map(<[_; 2]>::from);
+        sides.ok_or_else(|| Error::protocol("a port that was not offered"))
+    }
+}
+
+/// Every pairing that the tables do not rule out, the likeliest first. Forced GIDs play no part.
+pub(crate) fn pairings(surveys: [&Survey; 2]) -> Vec<Pairing> {
+    let mut ranked = Vec::new();
+    for (i, ours) in surveys[0].ports.iter().enumerate() {
+        for (j, theirs) in surveys[1].ports.iter().enumerate() {
+            let Some(pkeys) = partition(ours, theirs) else {
+                continue;
+            };
+            // NICs of one name, or else one place, tend to be cabled to one rail.
+            let unlike = (ours.device != theirs.device, i != j);
+            for (gids, doubt) in gid_pairs(ours, theirs) {
+                let ports = [i, j];
+                ranked.push(((doubt, unlike), Pairing { ports, gids, pkeys }));
+            }
+        }
+    }
+    ranked.sort_by_key(|(rank, _)| *rank);
+    ranked.into_iter().map(|(_, pairing)| pairing).collect()
+}
+
+/// The first partition that both are in, and in which one is a full member.
+fn partition(ours: &Port, theirs: &Port) -> Option<[usize; 2]> {
+    ours.pkeys.iter().enumerate().find_map(|(i, &(_, a))| {
+        let meets = |&(_, b): &(u16, u16)| (a ^ b) & !FULL_MEMBER == 0 && (a | b) >= FULL_MEMBER;
+        Some([i, theirs.pkeys.iter().position(meets)?])
+    })
+}
+
+/// Reasons to think that two GIDs will not reach each other, the weightiest first.
+type Doubt = (bool, u8, bool, bool);
+
+fn gid_pairs(ours: &Port, theirs: &Port) -> Vec<([usize; 2], Doubt)> {
+    let mut pairs = Vec::new();
+    if ours.infiniband != theirs.infiniband {
+        return pairs;
+    }
+    for (i, a) in ours.gids.iter().enumerate() {
+        for (j, b) in theirs.gids.iter().enumerate() {
+            if ours.infiniband {
+                // The LID is the address, so further GIDs matter only if they are forced.
+                pairs.push(([i, j], (i + j > 0, 0, false, false)));
+            } else if a.kind == b.kind && a.ip.is_ipv4() == b.ip.is_ipv4() {
+                let subnet = a.prefix.map(|prefix| Subnet {
+                    address: a.ip,
+                    prefix,
+                });
+                let doubt = (
+                    a.overlay || b.overlay || a.ip.is_loopback() != b.ip.is_loopback(),
+                    a.class().max(b.class()),
+                    a.prefix.is_none() || b.prefix.is_none(),
+                    !subnet.is_some_and(|subnet| subnet.contains(b.ip)),
+                );
+                pairs.push(([i, j], doubt));
+            }
+        }
+    }
+    pairs
+}
+
+/// Why two hosts that both have ports have no pairing.
+pub(crate) fn mismatch(surveys: [&Survey; 2]) -> String {
+    let pairs = || {
+        let theirs = &surveys[1].ports;
+        (surveys[0].ports.iter()).flat_map(move |a| theirs.iter().map(move |b| (a, b)))
+    };
+    let lack = if pairs().all(|(a, b)| a.infiniband != b.infiniband) {
+        "link layer: one has InfiniBand and the other Ethernet"
+    } else if pairs().all(|(a, b)| gid_pairs(a, b).is_empty()) {
+        "RoCE version and address family; give both an address of the same kind"
+    } else {
+        "partition with a full member; check the pkey tables"
+    };
+    let (a, b) = (&surveys[0].host, &surveys[1].host);
+    format!("the ports of hosts {a} and {b} share no {lack}")
+}
