@@ -1,3 +1,35 @@
 //! The `softverbs` command.
 
-fn main() {}
+mod scenario;
+mod world;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// The status for a bad scenario, bad usage, or anything else that stops us from starting.
+const USAGE: u8 = 2;
+
+/// Run, test and break RDMA programs with no NIC, root or kernel module.
+#[derive(Debug, Parser)]
+#[command(version)]
+enum Command {
+    Scenario(scenario::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Scenario(args) => scenario::main(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("softverbs: {error}");
+        error
+            .chain()
+            .skip(1)
+            .for_each(|cause| eprintln!("  because {cause}"));
+        if let Some(help) = error.help() {
+            eprintln!("  {help}");
+        }
+        ExitCode::from(USAGE)
+    })
+}

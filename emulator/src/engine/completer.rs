@@ -1,0 +1,397 @@
+//! The completer: takes responses and timeouts, and ends send work in order (IBA 9.7.6 to 9.9).
+
+use softverbs_device::{Completion, EventKind, Operation, QpState, SendFlags, Status};
+
+use super::Nic;
+use super::completion_queue::{Entry, Frees};
+use super::queue_pair::QueuePair;
+use super::refusal::Failure;
+use super::requester::{Requester, WINDOW};
+use super::send_queue::Work;
+use super::strict::{AtPoll, COMPLETION_DELAY};
+use crate::link::Link;
+use crate::time::{MICROSECOND, MILLISECOND, NEVER, Time};
+use crate::wire::{Class, Nak, Packet, Syndrome, psn_distance};
+
+const ENDLESS_RNR_RETRIES: u8 = 7;
+
+/// The wait that an RNR NAK's timer field asks for (IBA 9.7.5.2.8): 10, 20, 30, 40, 60, 80 µs and
+/// so on, doubling every second step, with 0 the longest.
+fn rnr_wait(timer: u8) -> Time {
+    let step = if timer == 0 { 32 } else { timer };
+    let tens = match step {
+        1 => 1,
+        even if even % 2 == 0 => 1 << (even / 2),
+        odd => 3 << (odd / 2 - 1),
+    };
+    tens * 10 * MICROSECOND
+}
+
+impl Requester {
+    fn go_back(&mut self) {
+        (self.cursor, self.current) = (self.acked, 0);
+        self.window = (self.window / 2).max(WINDOW.start);
+        (self.ack_deadline, self.awaited_read) = (NEVER, None);
+    }
+}
+
+impl QueuePair {
+    /// 4.096 µs times 2 to the power of the attribute; 0 stands for no timeout.
+    fn ack_timeout(&self) -> Time {
+        if self.attr.timeout == 0 {
+            NEVER
+        } else {
+            4096 << self.attr.timeout
+        }
+    }
+
+    pub(super) fn restart_timer(&mut self, now: Time) {
+        let is_waiting = self.requester.acked < self.requester.cursor;
+        self.requester.ack_deadline = if is_waiting {
+            now.saturating_add(self.ack_timeout())
+        } else {
+            NEVER
+        };
+        self.requester.awaited_read = None;
+    }
+
+    fn advance(&mut self, nic: &mut Nic, acked: u64) {
+        let requester = &mut self.requester;
+        if acked <= requester.acked {
+            return;
+        }
+        let growth = (acked / 16 - requester.acked / 16).min(WINDOW.end.into()) as u32;
+        requester.window = (requester.window + growth).min(WINDOW.end);
+        (requester.acked, requester.cursor) = (acked, requester.cursor.max(acked));
+        (
+            requester.retries,
+            requester.rnr_retries,
+            requester.recovering,
+        ) = (0, 0, false);
+        requester.progressed_at = nic.now;
+        requester.fetches.pop_front_if(|fetch| fetch.end <= acked);
+        self.restart_timer(nic.now);
+        self.complete_sends(nic, false);
+    }
+
+    /// Takes every PSN before `end` as acknowledged. False if that would skip a response with
+    /// data, which must then have been lost.
+    fn acknowledge(&mut self, nic: &mut Nic, end: u64) -> bool {
+        let requester = &self.requester;
+        let limit = requester
+            .fetches
+            .front()
+            .map_or(end, |fetch| fetch.start.max(requester.acked));
+        self.advance(nic, end.min(limit));
+        if end > limit && !self.requester.recovering && self.attr.state != QpState::Error {
+            self.retry(nic);
+            self.requester.recovering = true;
+        }
+        end <= limit && self.attr.state != QpState::Error
+    }
+
+    pub(super) fn handle_response(
+        &mut self,
+        nic: &mut Nic,
+        packet: &Packet<'_>,
+    ) -> Result<(), String> {
+        let (header, requester) = (&packet.header, &self.requester);
+        let ahead = u64::try_from(psn_distance(requester.acked as u32, header.psn));
+        // Anything else answers a packet that was sent twice.
+        let Some(psn) = ahead
+            .ok()
+            .map(|it| requester.acked + it)
+            .filter(|&it| it < requester.sent)
+        else {
+            return Ok(());
+        };
+        let is_plain_ack = header.opcode.class() == Class::Acknowledge
+            && matches!(header.syndrome, Syndrome::Ack { .. });
+        if !self.acknowledge(nic, psn + u64::from(is_plain_ack)) || is_plain_ack {
+            return Ok(());
+        }
+        match header.syndrome {
+            Syndrome::Ack { .. } => self.take_data(nic, psn, packet),
+            Syndrome::NotReady { timer } => self.wait_for_receiver(nic, timer),
+            Syndrome::Nak(Nak::Sequence) => self.retry(nic),
+            Syndrome::Nak(code) => {
+                let status = match code {
+                    Nak::InvalidRequest => Status::RemoteInvalidRequest,
+                    Nak::RemoteAccess => Status::RemoteAccess,
+                    _ => Status::RemoteOperation,
+                };
+                let reason = self.remark(nic, &[self.attr.dest_qp_num]);
+                let reason = reason
+                    .map(|reason| format!(": {reason}"))
+                    .unwrap_or_default();
+                self.fail_oldest(
+                    nic,
+                    Failure::new(status, format!("{} refused it{reason}", self.peer(nic))),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a READ response or an atomic's result, which has the oldest PSN awaited.
+    fn take_data(&mut self, nic: &mut Nic, psn: u64, packet: &Packet<'_>) {
+        self.complete_sends(nic, true);
+        let (mtu, original) = (self.mtu(), packet.header.original.to_ne_bytes());
+        let Some(work) = self.sends.works.front_mut() else {
+            return;
+        };
+        let is_atomic = packet.header.opcode.class() == Class::AtomicAcknowledge;
+        let bytes = if is_atomic { &original } else { packet.payload };
+        let offset = psn.saturating_sub(work.psns.start) as u32 * mtu;
+        let expected = mtu.min(work.length.saturating_sub(offset));
+        let outcome =
+            if !work.fetches() || is_atomic == matches!(work.operation, Operation::Read { .. }) {
+                let cause = format!("{} answered {}", packet.header.opcode, work.opcode());
+                Err(Failure::new(Status::BadResponse, cause))
+            } else if bytes.len() != expected as usize {
+                let cause = format!(
+                    "a response has {} bytes, not {expected}: the two QPs' path MTUs differ",
+                    bytes.len()
+                );
+                Err(Failure::new(Status::BadResponse, cause))
+            } else {
+                nic.arrivals += 1;
+                let late = work
+                    .flags
+                    .contains(SendFlags::SIGNALED)
+                    .then_some(&mut work.late);
+                let landed = nic.land((self.pd, &work.sges), offset, bytes, late);
+                landed.map_err(|denied| nic.local_failure(denied, self.number, work.id))
+            };
+        match outcome {
+            Ok(()) => self.advance(nic, psn + 1),
+            Err(failure) => self.fail_oldest(nic, failure),
+        }
+    }
+
+    fn peer(&self, nic: &Nic) -> String {
+        let place = self
+            .path
+            .as_ref()
+            .map(|path| path.describe(&nic.world))
+            .unwrap_or_default();
+        format!("QP {:#x} on {place}", self.attr.dest_qp_num)
+    }
+
+    fn remark(&self, nic: &Nic, about: &[u32]) -> Option<String> {
+        nic.member.board.latest_remark(
+            about,
+            self.requester.progressed_at.saturating_sub(MILLISECOND),
+        )
+    }
+
+    fn wait_for_receiver(&mut self, nic: &mut Nic, timer: u8) {
+        let (requester, allowed) = (&mut self.requester, self.attr.rnr_retry);
+        if requester.cursor == requester.acked {
+            return; // A copy of the NAK that we are waiting out.
+        }
+        if allowed != ENDLESS_RNR_RETRIES && requester.rnr_retries >= allowed {
+            let cause = format!(
+                "{} had no receive posted, and rnr_retry is {allowed}",
+                self.peer(nic)
+            );
+            return self.fail_oldest(nic, Failure::new(Status::RnrRetryExceeded, cause));
+        }
+        (requester.rnr_retries, requester.retries) = (requester.rnr_retries.saturating_add(1), 0);
+        requester.go_back();
+        requester.resume_at = nic.now + rnr_wait(timer);
+    }
+
+    fn retry(&mut self, nic: &mut Nic) {
+        if self.requester.retries < self.attr.retry_cnt {
+            self.requester.retries += 1;
+            return self.requester.go_back();
+        }
+        let (peer, tries) = (self.attr.dest_qp_num, self.attr.retry_cnt + 1);
+        let cause = match self.remark(nic, &[self.number, peer]) {
+            _ if !nic.member.is_alive(nic.process_of(peer)) => {
+                "its process is gone, or never was".into()
+            }
+            Some(remark) => remark,
+            None => "check that it has this QP's address, number and first PSN".into(),
+        };
+        let cause = format!("{tries} tries drew no ACK from {}: {cause}", self.peer(nic));
+        self.fail_oldest(nic, Failure::new(Status::RetryExceeded, cause));
+    }
+
+    /// Whether the peer's process has yet to read what we sent. Its NIC would have answered while
+    /// it was descheduled or in a debugger, so that silence is not the network's.
+    fn peer_is_behind(&mut self, nic: &Nic, link: &mut dyn Link) -> bool {
+        let slot = nic.process_of(self.attr.dest_qp_num);
+        let Some(process) = nic.member.board.process(slot) else {
+            return false;
+        };
+        let is_first_look = self.requester.awaited_read.is_none();
+        let awaited = *self.requester.awaited_read.get_or_insert(process.offered());
+        let is_behind = process.taken() < awaited && nic.member.is_alive(slot);
+        if is_behind && is_first_look {
+            link.nudge(slot);
+        }
+        is_behind
+    }
+
+    pub(super) fn handle_timeout(&mut self, nic: &mut Nic, link: &mut dyn Link) {
+        if self.requester.resume_at <= nic.now {
+            self.requester.resume_at = NEVER;
+        }
+        self.complete_sends(nic, false);
+        if self.requester.ack_deadline > nic.now {
+            return;
+        }
+        if self.peer_is_behind(nic, link) {
+            self.requester.ack_deadline = nic.now + self.ack_timeout().max(4 * MILLISECOND);
+        } else {
+            self.retry(nic);
+        }
+    }
+
+    fn pop_work(&mut self) -> Option<Work> {
+        let requester = &mut self.requester;
+        requester.begun = requester.begun.saturating_sub(1);
+        requester.current = requester.current.saturating_sub(1);
+        self.sends.works.pop_front()
+    }
+
+    fn end_work(&self, nic: &mut Nic, work: Work, status: Status) -> bool {
+        let mut completion = Completion::default();
+        (completion.id, completion.qp_number) = (work.id, self.number);
+        (completion.status, completion.opcode) = (status, work.opcode());
+        let mut at_poll = None;
+        if status == Status::Success {
+            nic.tally.completions += 1;
+            if !work.flags.contains(SendFlags::SIGNALED) {
+                return true;
+            }
+            completion.byte_len = work.length;
+            at_poll = match (work.late, work.snapshot) {
+                (Some(bytes), _) => Some(AtPoll::land(self.pd, work.sges, bytes)),
+                (_, Some(snapshot)) => Some(AtPoll::compare(self.pd, work.sges, snapshot)),
+                _ => None,
+            };
+        }
+        let frees = Frees::Sends(work.ordinal);
+        nic.complete(
+            self.send_cq,
+            Entry {
+                completion,
+                frees,
+                solicited: false,
+                at_poll,
+            },
+        )
+    }
+
+    fn oldest_is_done(&self) -> bool {
+        let is_done = |work: &Work| work.failure.is_none() && work.psns.end <= self.requester.acked;
+        self.requester.begun > 0 && self.sends.works.front().is_some_and(is_done)
+    }
+
+    /// Whether strict mode keeps the oldest work's completion back, for a receive to overtake.
+    fn holds_oldest(&mut self, nic: &Nic) -> bool {
+        let can_be_overtaken = |work: &Work| {
+            work.flags.contains(SendFlags::SIGNALED) && !work.fetches() && !work.psns.is_empty()
+        };
+        if !nic.strict
+            || !self.sends.works.front().is_some_and(can_be_overtaken)
+            || !self.has_receives(nic)
+        {
+            return false;
+        }
+        self.requester.complete_at = self.requester.complete_at.min(nic.now + COMPLETION_DELAY);
+        self.requester.complete_at > nic.now
+    }
+
+    /// Completes the works that are over. `hurry` ends any wait that strict mode has put in.
+    pub(super) fn complete_sends(&mut self, nic: &mut Nic, hurry: bool) {
+        while self.oldest_is_done() {
+            if !hurry && self.holds_oldest(nic) {
+                return;
+            }
+            let opcode = self.sends.works[0].opcode();
+            if let Some((status, cause)) =
+                nic.injector
+                    .on_success(self.owner.port, self.number, opcode, nic.now)
+            {
+                return self.fail_front(nic, Failure::new(status, cause));
+            }
+            if self
+                .pop_work()
+                .is_some_and(|work| !self.end_work(nic, work, Status::Success))
+            {
+                return self.overrun(nic);
+            }
+        }
+        self.requester.complete_at = NEVER;
+        if let Some(failure) = self
+            .sends
+            .works
+            .front_mut()
+            .and_then(|work| work.failure.take())
+        {
+            return self.fail_front(nic, *failure);
+        }
+        if self.attr.sq_draining && self.requester.begun == 0 {
+            self.attr.sq_draining = false;
+            if self.attr.en_sqd_async_notify {
+                self.raise(nic, EventKind::SqDrained);
+            }
+        }
+    }
+
+    /// Fails the oldest work that is not acknowledged.
+    fn fail_oldest(&mut self, nic: &mut Nic, failure: Failure) {
+        self.complete_sends(nic, true);
+        self.fail_front(nic, failure);
+    }
+
+    fn fail_front(&mut self, nic: &mut Nic, failure: Failure) {
+        let Some(work) = self.pop_work() else { return };
+        self.note_failure(nic, work.id, &failure);
+        self.end_work(nic, work, failure.status);
+        self.requester.begun = 0; // What follows a failure is flushed, acknowledged or not.
+        if self.is_reliable() {
+            self.enter_error(nic);
+        } else {
+            self.attr.state = QpState::Sqe;
+            self.flush_sends(nic);
+        }
+    }
+
+    pub(super) fn flush_sends(&mut self, nic: &mut Nic) {
+        while !self.sends.works.is_empty() {
+            let status = if self.oldest_is_done() {
+                Status::Success
+            } else {
+                Status::Flushed
+            };
+            if status == Status::Flushed {
+                self.requester.begun = 0;
+            }
+            if let Some(work) = self.pop_work() {
+                self.end_work(nic, work, status);
+            }
+        }
+        self.requester = Requester::starting_at(self.requester.next_psn());
+        self.attr.sq_draining = false;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rnr_timers_match_the_man_page() {
+        let microseconds =
+            [1, 2, 3, 4, 5, 12, 27, 31, 0].map(|timer| rnr_wait(timer) / MICROSECOND);
+        assert_eq!(
+            microseconds,
+            [10, 20, 30, 40, 60, 640, 122_880, 491_520, 655_360]
+        );
+    }
+}

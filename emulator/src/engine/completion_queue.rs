@@ -1,0 +1,325 @@
+//! Completion queues and their channels (IBA 10.2.6 and 11.4.2).
+
+use std::collections::VecDeque;
+use std::task::Waker;
+
+use softverbs_device::{self as verbs, Completion, Cq, EventKind, EventSource, Srq, Status};
+
+use super::refusal::{find, within};
+use super::strict::AtPoll;
+use super::{Context, Engine, Nic, Table, Verdict};
+use crate::fabric::Quota;
+use crate::report::FindingKind;
+
+/// The queue slots that become free when a completion is polled, and no sooner.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Frees {
+    /// Those of this many sends, counted from the QP's first.
+    Sends(u64),
+    Receive,
+    SharedReceive(Srq),
+}
+
+pub(super) struct Entry {
+    pub completion: Completion,
+    pub frees: Frees,
+    pub solicited: bool,
+    pub at_poll: Option<Box<AtPoll>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Armed {
+    ForSolicited,
+    ForAny,
+}
+
+pub(super) struct CompletionQueue {
+    owner: Context,
+    capacity: u32,
+    pub entries: VecDeque<Entry>,
+    /// Kept back by a rule, with all that came after.
+    held: VecDeque<Entry>,
+    channel: Option<verbs::Channel>,
+    armed: Option<Armed>,
+    overran: bool,
+    pub users: u32,
+}
+
+pub(super) struct Channel {
+    owner: Context,
+    events: VecDeque<Cq>,
+    waker: Option<Waker>,
+    users: u32,
+}
+
+object!(CompletionQueue, "completion queue");
+object!(Channel, "completion channel");
+
+impl Nic {
+    pub(crate) fn create_channel(&mut self, owner: Context) -> Verdict<verbs::Channel> {
+        let handle = self.new_handle();
+        self.channels.insert(
+            handle,
+            Channel {
+                owner,
+                events: VecDeque::new(),
+                waker: None,
+                users: 0,
+            },
+        );
+        Ok(verbs::Channel(handle))
+    }
+
+    pub(crate) fn destroy_channel(&mut self, context: Context, channel: verbs::Channel) -> Verdict {
+        let Channel { users, waker, .. } = find(&mut self.channels, channel.0, context)?;
+        if *users > 0 {
+            refuse!(EBUSY, "{users} completion queues still use the channel");
+        }
+        // A waker's destructor may call us, so it must not run under the lock.
+        self.wakers.extend(waker.take());
+        self.channels.remove(&channel.0);
+        Ok(())
+    }
+
+    pub(crate) fn poll_channel(
+        &mut self,
+        context: Context,
+        channel: verbs::Channel,
+        waker: &Waker,
+    ) -> Verdict<Option<Cq>> {
+        let Some(channel) = self
+            .channels
+            .get_mut(&channel.0)
+            .filter(|it| it.owner == context)
+        else {
+            // No misuse: this is how a task that was waiting learns of it.
+            return Err(super::Refusal::new(
+                verbs::Errno::EBADF,
+                "the channel was destroyed",
+            ));
+        };
+        let event = channel.events.pop_front();
+        if event.is_none() {
+            channel.waker = Some(waker.clone());
+        }
+        Ok(event)
+    }
+
+    fn check_cq_size(&self, context: Context, entries: u32) -> Verdict {
+        if entries == 0 {
+            refuse!(EINVAL, "a completion queue needs at least 1 entry");
+        }
+        within("cqe", entries, "max_cqe", self.limits(context).attr.max_cqe)
+    }
+
+    pub(crate) fn create_cq(
+        &mut self,
+        owner: Context,
+        capacity: u32,
+        channel: Option<verbs::Channel>,
+    ) -> Verdict<Cq> {
+        self.check_cq_size(owner, capacity)?;
+        channel
+            .map(|it| find(&mut self.channels, it.0, owner))
+            .transpose()?;
+        self.take(owner, Quota::Cq, 1)?;
+        if let Some(channel) = channel {
+            find(&mut self.channels, channel.0, owner)?.users += 1;
+        }
+        let (handle, entries, held) = (self.new_handle(), VecDeque::new(), VecDeque::new());
+        let (armed, overran, users) = (None, false, 0);
+        let queue = CompletionQueue {
+            owner,
+            capacity,
+            entries,
+            held,
+            channel,
+            armed,
+            overran,
+            users,
+        };
+        self.cqs.insert(handle, queue);
+        Ok(Cq(handle))
+    }
+
+    pub(crate) fn resize_cq(&mut self, context: Context, cq: Cq, capacity: u32) -> Verdict {
+        self.check_cq_size(context, capacity)?;
+        let queue = find(&mut self.cqs, cq.0, context)?;
+        if queue.entries.len() > capacity as usize {
+            refuse!(
+                EINVAL,
+                "it holds {} completions, more than {capacity}",
+                queue.entries.len()
+            );
+        }
+        queue.capacity = capacity;
+        Ok(())
+    }
+
+    pub(crate) fn destroy_cq(&mut self, context: Context, cq: Cq) -> Verdict {
+        let queue = find(&mut self.cqs, cq.0, context)?;
+        if queue.users > 0 {
+            refuse!(EBUSY, "{} work queues still complete into it", queue.users);
+        }
+        self.armed_queues -= usize::from(queue.armed.is_some());
+        if let Some(channel) = queue.channel.and_then(|it| self.channels.get_mut(&it.0)) {
+            channel.users -= 1;
+            channel.events.retain(|&event| event != cq);
+        }
+        self.cqs.remove(&cq.0);
+        self.forget_events(context, EventSource::Cq(cq));
+        self.give_back(context, Quota::Cq, 1);
+        Ok(())
+    }
+
+    pub(crate) fn arm_cq(&mut self, context: Context, cq: Cq, solicited_only: bool) -> Verdict {
+        let queue = find(&mut self.cqs, cq.0, context)?;
+        if queue.channel.is_some() {
+            self.armed_queues += usize::from(queue.armed.is_none());
+            let wanted = if solicited_only {
+                Armed::ForSolicited
+            } else {
+                Armed::ForAny
+            };
+            queue.armed = queue.armed.max(Some(wanted));
+        }
+        Ok(())
+    }
+
+    /// Adds a completion. False if the queue has overrun, which is fatal to the QP.
+    pub(super) fn complete(&mut self, cq: Cq, mut entry: Entry) -> bool {
+        let Completion {
+            id,
+            status,
+            opcode,
+            qp_number,
+            byte_len,
+            ..
+        } = entry.completion;
+        let line = format_args!("completion qp={qp_number:#x} {opcode} {status} bytes={byte_len}");
+        self.recorder.trace(self.now, line);
+        entry.completion.timestamp = self.now;
+        if self.strict && status != Status::Success {
+            super::strict::scramble(&mut entry.completion);
+        }
+        let Some(queue) = self.cqs.get_mut(&cq.0).filter(|queue| !queue.overran) else {
+            return false;
+        };
+        let (owner, capacity) = (queue.owner, queue.capacity);
+        if queue.entries.len() + queue.held.len() >= capacity as usize {
+            queue.overran = true;
+            let message = format!(
+                "work request {id:#x} of QP {qp_number:#x} completed into a CQ whose {capacity} \
+                 entries were all in use; poll sooner, or make it as large as its work queues"
+            );
+            self.recorder.note(FindingKind::CqOverrun, &message);
+            self.raise(owner, EventKind::CqError, EventSource::Cq(cq));
+            return false;
+        }
+        let is_held = self
+            .injector
+            .holds_completion(owner.port, qp_number, opcode, self.now);
+        if is_held || !queue.held.is_empty() {
+            queue.held.push_back(entry);
+        } else {
+            self.show(cq, entry);
+        }
+        true
+    }
+
+    fn show(&mut self, cq: Cq, entry: Entry) {
+        let Some(queue) = self.cqs.get_mut(&cq.0) else {
+            return;
+        };
+        let is_urgent = entry.solicited || entry.completion.status != Status::Success;
+        queue.entries.push_back(entry);
+        if queue
+            .armed
+            .take_if(|armed| is_urgent || *armed == Armed::ForAny)
+            .is_some()
+        {
+            self.armed_queues -= 1;
+            if let Some(channel) = queue.channel.and_then(|it| self.channels.get_mut(&it.0)) {
+                channel.events.push_back(cq);
+                self.wakers.extend(channel.waker.take());
+            }
+        }
+    }
+
+    pub(crate) fn held_completions(&self) -> usize {
+        self.cqs.values().map(|queue| queue.held.len()).sum()
+    }
+
+    pub(crate) fn release_completions(&mut self) {
+        let held = self
+            .cqs
+            .iter_mut()
+            .map(|(&cq, queue)| (cq, std::mem::take(&mut queue.held)));
+        let mut held: Vec<_> = held.collect();
+        held.sort_by_key(|(cq, _)| *cq);
+        for (cq, entries) in held {
+            entries
+                .into_iter()
+                .for_each(|entry| self.show(Cq(cq), entry));
+        }
+    }
+
+    /// Removes the completions of a QP that is reset or destroyed, as drivers do.
+    pub(super) fn purge(&mut self, cq: Cq, qp_number: u32) {
+        let Some(queue) = self.cqs.get_mut(&cq.0) else {
+            return;
+        };
+        for entries in [&mut queue.entries, &mut queue.held] {
+            entries.retain(|entry| {
+                let stays = entry.completion.qp_number != qp_number;
+                if let (false, Frees::SharedReceive(srq)) = (stays, entry.frees) {
+                    free_shared(&mut self.srqs, srq);
+                }
+                stays
+            });
+        }
+    }
+}
+
+fn free_shared(srqs: &mut Table<super::SharedQueue>, srq: Srq) {
+    srqs.entry(srq.0)
+        .and_modify(|shared| shared.queue.free_slot());
+}
+
+impl Engine {
+    pub(crate) fn has_completions(&self, cq: Cq) -> bool {
+        self.nic
+            .cqs
+            .get(&cq.0)
+            .is_some_and(|queue| !queue.entries.is_empty())
+    }
+
+    pub(crate) fn poll_cq(
+        &mut self,
+        context: Context,
+        cq: Cq,
+        into: &mut [Completion],
+    ) -> Verdict<usize> {
+        let nic = &mut self.nic;
+        let count = find(&mut nic.cqs, cq.0, context)?
+            .entries
+            .len()
+            .min(into.len());
+        for place in &mut into[..count] {
+            let Some(entry) = find(&mut nic.cqs, cq.0, context)?.entries.pop_front() else {
+                break;
+            };
+            *place = entry.completion;
+            if let Some(at_poll) = entry.at_poll {
+                at_poll.carry_out(nic, place);
+            }
+            match (entry.frees, self.qps.get_mut(&place.qp_number)) {
+                (Frees::Sends(count), Some(qp)) => qp.sends.free_slots(count),
+                (Frees::Receive, Some(qp)) => qp.receives.free_slot(),
+                (Frees::SharedReceive(srq), _) => free_shared(&mut nic.srqs, srq),
+                (_, None) => {}
+            }
+        }
+        Ok(count)
+    }
+}

@@ -1,0 +1,292 @@
+//! Memory keys, and the checks on every access through one (IBA 10.6).
+
+use std::cell::Cell;
+
+use rustc_hash::FxHashMap;
+use softverbs_device::{Access, Dm, Mr, Pd, Remote, Sge, WindowType};
+
+use super::Context;
+use crate::memory::{Lent, Unmapped};
+use crate::report::FindingKind;
+use crate::wire::MASK_24;
+
+/// What a key grants. The top 24 bits of a key find this, and the low 8 must match.
+pub(super) struct Grant {
+    pub owner: Context,
+    pub handle: u64,
+    pub key: u32,
+    pub pd: Pd,
+    pub iova: u64,
+    pub access: Access,
+    /// `None` for an unbound window.
+    pub memory: Option<Lent>,
+    pub role: Role,
+    /// The value of [`Keys::writes`] when the device last wrote through it.
+    pub last_write: Cell<u64>,
+}
+
+object!(Grant, "memory region or window");
+
+pub(super) enum Role {
+    Region {
+        windows: u32,
+        dm: Option<Dm>,
+    },
+    Window {
+        kind: WindowType,
+        region: Option<Mr>,
+        qp_number: Option<u32>,
+    },
+}
+
+/// Why an access was not allowed.
+#[derive(Debug)]
+pub(super) struct Denied {
+    pub cause: String,
+    /// Set where the mistake is that of the program that owns the memory.
+    pub misuse: Option<FindingKind>,
+}
+
+impl Denied {
+    fn new(cause: String) -> Self {
+        Self {
+            cause,
+            misuse: None,
+        }
+    }
+
+    pub(super) fn unmapped(key: u32) -> Self {
+        let cause = format!("the memory of key {key:#x} was unmapped while it was registered");
+        Self {
+            cause,
+            misuse: Some(FindingKind::RegionUnmapped),
+        }
+    }
+}
+
+pub(super) struct Keys {
+    by_index: FxHashMap<u32, Grant>,
+    /// Differs between processes, so that a restarted peer's old keys do not work.
+    first: u32,
+    issued: u64,
+    /// Counts the device's own writes, which strict mode must not blame on the program.
+    pub writes: Cell<u64>,
+}
+
+impl Keys {
+    pub(super) fn new(first: u32) -> Self {
+        Self {
+            by_index: FxHashMap::default(),
+            first: first & MASK_24,
+            issued: 0,
+            writes: Cell::new(0),
+        }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.by_index.len()
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Grant> {
+        self.by_index.values()
+    }
+
+    /// A handle and a key that are free, and not used lately.
+    pub(super) fn issue(&mut self) -> (u64, u32) {
+        loop {
+            let index = self.first.wrapping_add(self.issued as u32) & MASK_24;
+            self.issued += 1;
+            if index != 0 && !self.by_index.contains_key(&index) {
+                // Not 0, so that a key which is off by one is wrong in its low byte alone.
+                return (self.issued << 24 | u64::from(index), index << 8 | 0x40);
+            }
+        }
+    }
+
+    pub(super) fn insert(&mut self, grant: Grant) {
+        self.by_index.insert(grant.key >> 8, grant);
+    }
+
+    pub(super) fn by_handle(&mut self, handle: u64) -> Option<&mut Grant> {
+        self.by_index
+            .get_mut(&(handle as u32 & MASK_24))
+            .filter(|grant| grant.handle == handle)
+    }
+
+    pub(super) fn remove(&mut self, handle: u64) -> Option<Grant> {
+        self.by_index.remove(&(handle as u32 & MASK_24))
+    }
+
+    pub(super) fn by_key(&self, key: u32) -> Option<&Grant> {
+        self.by_index
+            .get(&(key >> 8))
+            .filter(|grant| grant.key == key)
+    }
+
+    fn was_revoked(&self, key: u32) -> bool {
+        let index = key >> 8;
+        let was_issued = u64::from(index.wrapping_sub(self.first) & MASK_24) < self.issued;
+        was_issued && key & 0xff == 0x40 && !self.by_index.contains_key(&index)
+    }
+
+    fn using<'a>(&self, grant: &'a Grant, needs: Access) -> &'a Grant {
+        if needs.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
+            self.writes.set(self.writes.get() + 1);
+            grant.last_write.set(self.writes.get());
+        }
+        grant
+    }
+
+    /// Whether the device has written to a region of `sges` since `writes` had this value.
+    pub(super) fn written_since(&self, sges: &[Sge], writes: u64) -> bool {
+        let mut regions = sges.iter().filter_map(|sge| self.by_key(sge.lkey));
+        regions.any(|region| region.last_write.get() > writes)
+    }
+
+    pub(super) fn local(&self, pd: Pd, sge: &Sge, needs: Access) -> Result<Lent, Denied> {
+        let key = sge.lkey;
+        match self
+            .by_key(key)
+            .filter(|grant| matches!(grant.role, Role::Region { .. }))
+        {
+            Some(grant) => {
+                self.using(grant, needs)
+                    .allow("lkey", pd, sge.addr, sge.length.into(), needs)
+            }
+            None if self.was_revoked(key) => Err(Denied {
+                cause: format!("the region of lkey {key:#x} was deregistered"),
+                misuse: Some(FindingKind::RegionDeregistered),
+            }),
+            None => Err(Denied::new(format!("no region has lkey {key:#x}"))),
+        }
+    }
+
+    pub(super) fn remote(
+        &self,
+        (pd, qp_number): (Pd, u32),
+        remote: Remote,
+        length: u32,
+        needs: Access,
+    ) -> Result<Lent, Denied> {
+        let key = remote.rkey;
+        let Some(grant) = self.by_key(key) else {
+            let state = if self.was_revoked(key) {
+                "was deregistered"
+            } else {
+                "is unknown"
+            };
+            return Err(Denied::new(format!("rkey {key:#x} {state}")));
+        };
+        if matches!(grant.role, Role::Window { qp_number: Some(bound), .. } if bound != qp_number) {
+            return Err(Denied::new(format!(
+                "the window of rkey {key:#x} is bound to another QP"
+            )));
+        }
+        self.using(grant, needs)
+            .allow("rkey", pd, remote.addr, length.into(), needs)
+    }
+
+    /// Checks a whole list before any of it is used.
+    pub(super) fn check(&self, pd: Pd, sges: &[Sge], needs: Access) -> Result<(), Denied> {
+        let mut filled = sges.iter().filter(|sge| sge.length > 0);
+        filled.try_for_each(|sge| self.local(pd, sge, needs).map(drop))
+    }
+
+    /// Calls `visit` for each stretch of the `length` bytes at `offset` in a list, with the place
+    /// of that stretch among those bytes.
+    fn walk(
+        &self,
+        (pd, sges): (Pd, &[Sge]),
+        (mut offset, length): (u32, usize),
+        needs: Access,
+        mut visit: impl FnMut(Lent, std::ops::Range<usize>) -> Result<(), Unmapped>,
+    ) -> Result<(), Denied> {
+        let mut done = 0;
+        for sge in sges {
+            let skipped = offset.min(sge.length);
+            offset -= skipped;
+            let count = (length - done).min((sge.length - skipped) as usize);
+            if count > 0 {
+                let addr = sge.addr.wrapping_add(skipped.into());
+                let memory = self.local(
+                    pd,
+                    &Sge {
+                        addr,
+                        length: count as u32,
+                        ..*sge
+                    },
+                    needs,
+                )?;
+                visit(memory, done..done + count).map_err(|_| Denied::unmapped(sge.lkey))?;
+                done += count;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn gather(
+        &self,
+        pd: Pd,
+        sges: &[Sge],
+        offset: u32,
+        into: &mut [u8],
+    ) -> Result<(), Denied> {
+        let part = (offset, into.len());
+        self.walk((pd, sges), part, Access::empty(), |memory, at| {
+            memory.read(&mut into[at])
+        })
+    }
+
+    pub(super) fn scatter(
+        &self,
+        pd: Pd,
+        sges: &[Sge],
+        offset: u32,
+        from: &[u8],
+    ) -> Result<(), Denied> {
+        let part = (offset, from.len());
+        self.walk((pd, sges), part, Access::LOCAL_WRITE, |memory, at| {
+            memory.write(&from[at])
+        })
+    }
+}
+
+impl Grant {
+    pub(super) fn allow(
+        &self,
+        name: &str,
+        pd: Pd,
+        addr: u64,
+        length: u64,
+        needs: Access,
+    ) -> Result<Lent, Denied> {
+        let deny = |problem: &str| Denied::new(format!("{name} {:#x} {problem}", self.key));
+        let memory = self
+            .memory
+            .ok_or_else(|| deny("is that of an unbound window"))?;
+        if pd != self.pd {
+            return Err(deny("belongs to another protection domain than the QP"));
+        }
+        if !self.access.contains(needs) {
+            let missing = needs
+                .difference(self.access)
+                .iter_names()
+                .next()
+                .map_or("", |it| it.0);
+            return Err(deny(&format!("lacks IBV_ACCESS_{missing}")));
+        }
+        let Some(offset) = addr.checked_sub(self.iova) else {
+            return Err(deny("starts after the address used"));
+        };
+        memory.part(offset, length).ok_or_else(|| {
+            let size = memory.length();
+            deny(&format!(
+                "covers {size} bytes, and {length} at offset {offset:#x} run past its end"
+            ))
+        })
+    }
+}
+
+pub(super) fn total_length(sges: &[Sge]) -> u64 {
+    sges.iter().map(|sge| u64::from(sge.length)).sum()
+}

@@ -1,0 +1,215 @@
+//! The way from a local port to a remote one, and sending along it.
+
+use softverbs_device::{Address, GidType, Mtu};
+
+use super::keys::{Denied, Keys};
+use super::{Nic, Verdict};
+use crate::fabric::slot_of;
+use crate::link::{Frame, Hop, Link, Slot};
+use crate::wire::{Header, Network};
+use crate::world::{ANY_PORT, PortId, Source, World};
+
+/// On RoCE v2 the kernel's route gives the hop limit, whatever the program asked for.
+const ROUTE_HOP_LIMIT: u8 = 64;
+
+#[derive(Clone, Debug)]
+pub(super) struct Path {
+    pub address: Address,
+    pub source: Option<Source>,
+    port: PortId,
+    port_mtu: Mtu,
+    /// Holds for as long as the world's epoch is `routed_in`.
+    route: Result<PortId, std::sync::Arc<str>>,
+    routed_in: u64,
+    network: Network,
+}
+
+/// One packet to send along a path.
+pub(super) struct Outgoing<'a> {
+    pub qp_number: u32,
+    pub receiver: Slot,
+    pub header: Header,
+    pub payload_length: u32,
+    /// A reason to lose it that the path does not know.
+    pub lost: Option<&'a str>,
+}
+
+impl Path {
+    pub(super) fn new(world: &World, port: PortId, address: &Address) -> Verdict<Self> {
+        if address.port != 1 {
+            refuse!(
+                EINVAL,
+                "the address names port {}, and the device has only port 1",
+                address.port
+            );
+        }
+        if address.global.is_none() && !world.is_infiniband(port) {
+            refuse!(
+                EINVAL,
+                "a RoCE address needs a GID: set is_global and choose a GID index"
+            );
+        }
+        let source = address.global.map(|route| {
+            let Some(source) = world.source(port, route.sgid_index) else {
+                let index = route.sgid_index;
+                let filled = world.port(port).gids.iter().map(|gid| gid.index);
+                let problem = format!(
+                    "GID index {index} is empty; the table has {:?}",
+                    Vec::from_iter(filled)
+                );
+                if u32::from(index) >= world.port_attr(port).gid_tbl_len {
+                    refuse!(EINVAL, "{problem}");
+                }
+                refuse!(ENODATA, "{problem}");
+            };
+            Ok(source)
+        });
+        let source = source.transpose()?;
+        if let Some(to) = world
+            .addressee(port, address)
+            .filter(|&to| world.on_different_rails(port, to))
+        {
+            let (here, there) = (world.name(port), world.name(to));
+            refuse!(
+                ETIMEDOUT,
+                "{here} has no route to {there}, which is on another rail"
+            );
+        }
+        let route = address.global.unwrap_or_default();
+        let is_routed = source.is_some_and(|source| source.kind == GidType::RoceV2);
+        let network = Network {
+            source: source
+                .or_else(|| world.source(port, 0))
+                .map(|it| it.gid)
+                .unwrap_or_default(),
+            destination: route.dgid,
+            hop_limit: if is_routed {
+                ROUTE_HOP_LIMIT
+            } else {
+                route.hop_limit
+            },
+            traffic_class: route.traffic_class,
+            flow_label: route.flow_label,
+            ..Network::default()
+        };
+        let port_mtu = world.spec(port).mtu;
+        Ok(Self {
+            address: *address,
+            source,
+            port,
+            port_mtu,
+            route: Ok(ANY_PORT),
+            routed_in: 0,
+            network,
+        })
+    }
+
+    pub(super) fn refresh(&mut self, world: &World) {
+        if self.routed_in == world.epoch() {
+            return;
+        }
+        self.routed_in = world.epoch();
+        self.route = world
+            .route(self.port, self.source, &self.address)
+            .map_err(Into::into);
+        if let (None, &Ok(to)) = (self.source, &self.route)
+            && to != ANY_PORT
+        {
+            self.network.destination = world.source(to, 0).map(|it| it.gid).unwrap_or_default();
+        }
+    }
+
+    /// The far end, as a sentence names it.
+    pub(super) fn describe(&self, world: &World) -> String {
+        let address = match self.address.global {
+            Some(route) if !world.is_infiniband(self.port) => route.dgid.to_string(),
+            _ => format!("LID {}", self.address.dlid),
+        };
+        match world.addressee(self.port, &self.address) {
+            Some(to) if !world.real_network => format!("host {} ({address})", world.host(to).name),
+            _ => address,
+        }
+    }
+}
+
+impl Nic {
+    /// The process that has QP `number`. On a real network QP numbers say nothing of that.
+    pub(super) fn process_of(&self, number: u32) -> Slot {
+        if self.world.real_network {
+            self.member.slot
+        } else {
+            slot_of(number)
+        }
+    }
+
+    pub(super) fn emit(
+        &mut self,
+        link: &mut dyn Link,
+        path: &mut Path,
+        packet: Outgoing<'_>,
+        mut fill: impl FnMut(&Keys, &mut [u8]) -> Result<(), Denied>,
+    ) -> Result<(), Denied> {
+        path.refresh(&self.world);
+        let Outgoing {
+            qp_number,
+            receiver,
+            header,
+            payload_length,
+            lost,
+        } = packet;
+        let too_long = (payload_length > path.port_mtu.bytes()).then(|| {
+            let port = self.world.name(path.port);
+            format!(
+                "the path MTU is above the MTU of {port}, which is {}",
+                path.port_mtu
+            )
+        });
+        // Varies with the QP, as on hardware, where it spreads flows over a network's paths.
+        let source_port = 0xc000 | qp_number as u16;
+        let hop = Hop {
+            network: Network {
+                source_port,
+                ..path.network
+            },
+            kind: path
+                .source
+                .map_or(GidType::InfiniBand, |source| source.kind),
+            global: path.source.is_some(),
+            sl: path.address.sl,
+            from: path.port,
+            to: *path.route.as_ref().unwrap_or(&ANY_PORT),
+            sender: self.member.slot,
+            receiver,
+        };
+        let is_vacant = self
+            .member
+            .board
+            .process(receiver)
+            .is_none_or(|it| it.is_vacant());
+        let lost = lost.or(is_vacant.then_some("no process has the QP that it is addressed to"));
+        let lost = path
+            .route
+            .as_ref()
+            .err()
+            .map(|it| &**it)
+            .or(too_long.as_deref())
+            .or(lost);
+        let length = payload_length as usize;
+        let frame = Frame {
+            hop,
+            header,
+            payload_length: length,
+            qp_number,
+            lost,
+            corrupt_bit: None,
+        };
+        let mut outcome = Ok(());
+        link.send(&frame, self.now, &mut |place| {
+            outcome = fill(&self.keys, place);
+            outcome.is_ok()
+        });
+        self.tally.packets_sent += 1;
+        self.tally.bytes_sent += u64::from(payload_length);
+        outcome
+    }
+}

@@ -1,0 +1,376 @@
+//! A queue pair's life: its making, the checks on what arrives for it, and its failure.
+
+use rustc_hash::FxHashMap;
+use softverbs_device::{
+    self as verbs, Cq, EventKind, EventSource, Pd, Qp, QpAttr, QpInit, QpState, QpType, Srq,
+};
+
+use super::path::Path;
+use super::receive_queue::ReceiveQueue;
+use super::refusal::{Failure, find, owned, within};
+use super::requester::Requester;
+use super::responder::Responder;
+use super::scheduler::Standing;
+use super::send_queue::SendQueue;
+use super::{Context, Engine, Nic, Verdict};
+use crate::fabric::Quota;
+use crate::link::Hop;
+use crate::report::FindingKind;
+use crate::scenario::Features;
+use crate::wire::{MASK_24, Packet};
+
+/// The bit of a pkey that makes its holder a full member of the partition.
+const FULL_MEMBER: u16 = 0x8000;
+
+pub(super) struct QueuePair {
+    pub owner: Context,
+    pub handle: Qp,
+    pub number: u32,
+    pub kind: QpType,
+    pub pd: Pd,
+    pub send_cq: Cq,
+    pub recv_cq: Cq,
+    pub srq: Option<Srq>,
+    pub signal_all: bool,
+    pub attr: QpAttr,
+    /// The value at `attr.pkey_index`.
+    pub pkey: u16,
+    /// To the peer of a connected QP, from RTR on.
+    pub path: Option<Path>,
+    pub sends: SendQueue,
+    pub receives: ReceiveQueue,
+    pub requester: Requester,
+    pub responder: Responder,
+    pub standing: Standing,
+    /// The first reason that it failed.
+    pub cause: Option<String>,
+}
+
+object!(QueuePair, "QP");
+
+/// Two ports may talk if they share a partition, and one is a full member of it (IBA 10.9.3).
+fn pkeys_match(a: u16, b: u16) -> bool {
+    (a ^ b) & !FULL_MEMBER == 0 && a & !FULL_MEMBER != 0 && (a | b) & FULL_MEMBER != 0
+}
+
+pub(super) fn find_qp(
+    qps: &mut FxHashMap<u32, Box<QueuePair>>,
+    context: Context,
+    handle: Qp,
+) -> Verdict<&mut QueuePair> {
+    let found = qps
+        .get_mut(&(handle.0 as u32 & MASK_24))
+        .filter(|qp| qp.handle == handle);
+    owned(found.map(|qp| &mut **qp), context)
+}
+
+impl QueuePair {
+    pub(super) fn mtu(&self) -> u32 {
+        self.attr.path_mtu.bytes()
+    }
+
+    pub(super) fn is_reliable(&self) -> bool {
+        self.kind == QpType::Rc
+    }
+
+    pub(super) fn raise(&self, nic: &mut Nic, kind: EventKind) {
+        nic.raise(self.owner, kind, EventSource::Qp(self.handle));
+    }
+
+    /// The checks that make a port drop a packet in silence (IBA 9.6).
+    pub(super) fn check_arrival(
+        &self,
+        nic: &Nic,
+        hop: &Hop,
+        packet: &Packet<'_>,
+    ) -> Result<(), String> {
+        let (header, world) = (&packet.header, &nic.world);
+        let me = || format!("QP {:#x} on {}", self.number, world.name(self.owner.port));
+        if header.opcode.service() != self.kind {
+            return Err(format!(
+                "{} is {}, and its peer is {}",
+                me(),
+                self.kind,
+                header.opcode.service()
+            ));
+        }
+        let (ours, theirs) = (self.pkey, header.pkey);
+        if !pkeys_match(ours, theirs) {
+            let table = &world.spec(self.owner.port).pkeys;
+            let usable = table
+                .iter()
+                .position(|&pkey| pkeys_match(pkey, theirs) || pkey > FULL_MEMBER);
+            let hint = usable
+                .map(|index| format!("; try pkey index {index}"))
+                .unwrap_or_default();
+            let problem = if ours == theirs {
+                "both are limited members"
+            } else {
+                "they do not match"
+            };
+            return Err(format!(
+                "{} has pkey {ours:#x} and its peer {theirs:#x}, and {problem}{hint}",
+                me()
+            ));
+        }
+        // A packet above the QP's own MTU draws a NAK instead.
+        let (length, port_mtu) = (packet.payload.len() as u32, world.spec(self.owner.port).mtu);
+        if length > port_mtu.bytes() && (self.kind == QpType::Ud || length <= self.mtu()) {
+            let port = world.name(self.owner.port);
+            return Err(format!(
+                "packets of {length} bytes are above the MTU of {port}, which is {port_mtu}"
+            ));
+        }
+        let Some(path) = &self.path else {
+            return Ok(());
+        };
+        let is_from_peer = match path.address.global {
+            Some(route) if !world.is_infiniband(self.owner.port) => {
+                route.dgid == hop.network.source
+            }
+            _ => world.has_port(hop.from) && world.spec(hop.from).lid == path.address.dlid,
+        };
+        if !is_from_peer {
+            let (peer, sender) = (path.describe(world), hop.network.source);
+            return Err(format!(
+                "{} is connected to {peer}, and the packet is from {sender}",
+                me()
+            ));
+        }
+        match path.source {
+            Some(source) if source.kind != hop.kind => {
+                let (index, ours, theirs) = (source.index, source.kind, hop.kind);
+                Err(format!(
+                    "{} uses GID index {index}, which is {ours}, and its peer sends {theirs}",
+                    me()
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn note_failure(&mut self, nic: &Nic, id: u64, failure: &Failure) {
+        let (status, number) = (failure.status.description(), self.number);
+        let message = format!(
+            "{status} on QP {number:#x} (work request {id:#x}): {}",
+            failure.cause
+        );
+        nic.recorder.note(FindingKind::CompletionFailed, &message);
+        self.remember(nic, &failure.cause);
+    }
+
+    /// Keeps the first cause, for the program and for the peer's process.
+    fn remember(&mut self, nic: &Nic, cause: &str) {
+        if self.cause.is_none() {
+            self.cause = Some(cause.to_owned());
+            nic.member.board.remark(self.number, cause, nic.now);
+        }
+    }
+
+    /// Fails for a reason that no completion can carry.
+    pub(super) fn break_down(&mut self, nic: &mut Nic, event: Option<EventKind>, cause: String) {
+        if matches!(self.attr.state, QpState::Reset | QpState::Error) {
+            return;
+        }
+        nic.recorder.note(
+            FindingKind::QpFailed,
+            &format!("QP {:#x} failed: {cause}", self.number),
+        );
+        self.remember(nic, &cause);
+        if let Some(event) = event {
+            self.raise(nic, event);
+        }
+        self.enter_error(nic);
+    }
+
+    pub(super) fn overrun(&mut self, nic: &mut Nic) {
+        self.break_down(
+            nic,
+            Some(EventKind::QpFatal),
+            "its completion queue overran".into(),
+        );
+    }
+
+    pub(super) fn enter_error(&mut self, nic: &mut Nic) {
+        let was = std::mem::replace(&mut self.attr.state, QpState::Error);
+        self.flush_sends(nic);
+        self.flush_receives(nic);
+        if self.srq.is_some() && was != QpState::Error {
+            self.raise(nic, EventKind::LastWqeReached);
+        }
+    }
+
+    pub(super) fn reset(&mut self, nic: &mut Nic) {
+        nic.purge(self.send_cq, self.number);
+        nic.purge(self.recv_cq, self.number);
+        if let (Some(srq), Some(_)) = (self.srq, &self.responder.receive) {
+            nic.srqs
+                .entry(srq.0)
+                .and_modify(|shared| shared.queue.free_slot());
+        }
+        let caps = std::mem::take(&mut self.attr).caps;
+        self.attr.caps = caps;
+        (self.path, self.cause) = (None, None);
+        (self.sends, self.receives, self.requester, self.responder) = Default::default();
+    }
+}
+
+impl Engine {
+    pub(crate) fn create_qp(
+        &mut self,
+        owner: Context,
+        pd: Pd,
+        init: &QpInit,
+    ) -> Verdict<verbs::QueuePair> {
+        let nic = &mut self.nic;
+        let feature = match init.kind {
+            QpType::Rc => Features::RC,
+            QpType::Uc => Features::UC,
+            _ => Features::UD,
+        };
+        nic.require(owner, feature, &format!("{} queue pairs", init.kind))?;
+        let (limits, mut caps) = (nic.limits(owner), init.caps);
+        if init.srq.is_some() {
+            (caps.max_recv_wr, caps.max_recv_sge) = (0, 0);
+        }
+        within(
+            "max_send_wr",
+            caps.max_send_wr,
+            "max_qp_wr",
+            limits.attr.max_qp_wr,
+        )?;
+        within(
+            "max_recv_wr",
+            caps.max_recv_wr,
+            "max_qp_wr",
+            limits.attr.max_qp_wr,
+        )?;
+        within(
+            "max_send_sge",
+            caps.max_send_sge,
+            "max_sge",
+            limits.attr.max_sge,
+        )?;
+        within(
+            "max_recv_sge",
+            caps.max_recv_sge,
+            "max_sge",
+            limits.attr.max_sge,
+        )?;
+        within(
+            "max_inline_data",
+            caps.max_inline_data,
+            "the device's limit",
+            limits.max_inline_data,
+        )?;
+        // A queue's entries always have room for one SGE.
+        caps.max_send_sge = caps.max_send_sge.max(1);
+        caps.max_recv_sge = caps.max_recv_sge.max(init.srq.is_none().into());
+
+        let QpInit {
+            kind,
+            send_cq,
+            recv_cq,
+            srq,
+            signal_all,
+            ..
+        } = *init;
+        find(&mut nic.cqs, send_cq.0, owner)?;
+        find(&mut nic.cqs, recv_cq.0, owner)?;
+        srq.map(|srq| find(&mut nic.srqs, srq.0, owner))
+            .transpose()?;
+        let Some(number) = nic
+            .member
+            .next_qp_number(|number| self.qps.contains_key(&number))
+        else {
+            refuse!(
+                ENOMEM,
+                "the emulator gives one process at most {} QPs",
+                self.qps.len()
+            );
+        };
+        nic.enter_domain(owner, pd, Quota::Qp)?;
+        for cq in [send_cq, recv_cq] {
+            nic.cqs.entry(cq.0).and_modify(|queue| queue.users += 1);
+        }
+        if let Some(srq) = srq {
+            nic.srqs.entry(srq.0).and_modify(|shared| shared.users += 1);
+        }
+        let handle = Qp(nic.new_handle() << 24 | u64::from(number));
+        let mut attr = QpAttr::default();
+        attr.caps = caps;
+        let (sends, receives, requester, responder, standing) = Default::default();
+        let qp = QueuePair {
+            owner,
+            handle,
+            number,
+            kind,
+            pd,
+            send_cq,
+            recv_cq,
+            srq,
+            signal_all,
+            attr,
+            pkey: 0,
+            path: None,
+            sends,
+            receives,
+            requester,
+            responder,
+            standing,
+            cause: None,
+        };
+        self.qps.insert(number, Box::new(qp));
+        Ok(verbs::QueuePair {
+            qp: handle,
+            number,
+            caps,
+        })
+    }
+
+    pub(crate) fn query_qp(&mut self, context: Context, qp: Qp) -> Verdict<QpAttr> {
+        let qp = find_qp(&mut self.qps, context, qp)?;
+        let mut attr = qp.attr;
+        attr.cur_state = attr.state;
+        attr.sq_psn = qp.requester.next_psn();
+        attr.rq_psn = qp.responder.expected;
+        Ok(attr)
+    }
+
+    pub(crate) fn explain(&mut self, context: Context, qp: Qp) -> Option<String> {
+        find_qp(&mut self.qps, context, qp).ok()?.cause.clone()
+    }
+
+    pub(crate) fn destroy_qp(&mut self, context: Context, qp: Qp) -> Verdict {
+        let number = find_qp(&mut self.qps, context, qp)?.number;
+        if self
+            .nic
+            .groups
+            .values()
+            .any(|members| members.contains(&number))
+        {
+            refuse!(
+                EBUSY,
+                "QP {number:#x} is still attached to a multicast group"
+            );
+        }
+        self.remove_qp(number);
+        Ok(())
+    }
+
+    pub(super) fn remove_qp(&mut self, number: u32) {
+        let (nic, Some(mut qp)) = (&mut self.nic, self.qps.remove(&number)) else {
+            return;
+        };
+        qp.reset(nic);
+        nic.leave_groups(number, |_| true);
+        for cq in [qp.send_cq, qp.recv_cq] {
+            nic.cqs.entry(cq.0).and_modify(|queue| queue.users -= 1);
+        }
+        if let Some(srq) = qp.srq {
+            nic.srqs.entry(srq.0).and_modify(|shared| shared.users -= 1);
+        }
+        nic.forget_events(qp.owner, EventSource::Qp(qp.handle));
+        nic.leave_domain(qp.owner, qp.pd, Quota::Qp);
+    }
+}

@@ -1,0 +1,354 @@
+//! Receive queues, a QP's own and shared ones.
+
+use std::collections::VecDeque;
+
+use smallvec::SmallVec;
+use softverbs_device::{
+    Completion, CompletionOpcode, EventKind, EventSource, Pd, Qp, QpState, RecvRequest, Sge, Srq,
+    SrqAttr, Status,
+};
+
+use super::completion_queue::{Entry, Frees};
+use super::keys::total_length;
+use super::queue_pair::{QueuePair, find_qp};
+use super::refusal::{Failure, find, within};
+use super::strict::AtPoll;
+use super::{Context, Engine, Nic, Verdict};
+use crate::fabric::Quota;
+use crate::scenario::Features;
+use crate::time::Time;
+
+pub(super) type Sges = SmallVec<[Sge; 2]>;
+
+pub(super) struct Receive {
+    id: u64,
+    pd: Pd,
+    sges: Sges,
+    /// Later than its post, if a rule makes the program seem slow.
+    visible_at: Time,
+    /// In strict mode, the bytes that have arrived and are to land when the completion is polled.
+    late: Option<Vec<u8>>,
+}
+
+#[derive(Default)]
+pub(super) struct ReceiveQueue {
+    waiting: VecDeque<Receive>,
+    /// Those waiting, and those whose completion has not been polled.
+    slots_used: u32,
+}
+
+impl ReceiveQueue {
+    fn post(
+        &mut self,
+        pd: Pd,
+        request: &RecvRequest<'_>,
+        (slots, most_sges): (u32, u32),
+        visible_at: Time,
+    ) -> Verdict {
+        within(
+            "num_sge",
+            request.sges.len() as u32,
+            "the queue's limit",
+            most_sges,
+        )?;
+        if self.slots_used >= slots {
+            refuse!(
+                ENOMEM,
+                "all {slots} slots are in use; each is freed when its completion is polled"
+            );
+        }
+        self.slots_used += 1;
+        self.waiting.push_back(Receive {
+            id: request.id,
+            pd,
+            sges: request.sges.into(),
+            visible_at,
+            late: None,
+        });
+        Ok(())
+    }
+
+    fn take(&mut self, now: Time) -> Option<Receive> {
+        self.waiting
+            .pop_front_if(|receive| receive.visible_at <= now)
+    }
+
+    pub(super) fn free_slot(&mut self) {
+        self.slots_used = self.slots_used.saturating_sub(1);
+    }
+}
+
+pub(super) struct SharedQueue {
+    owner: Context,
+    pd: Pd,
+    attr: SrqAttr,
+    pub queue: ReceiveQueue,
+    pub users: u32,
+}
+
+object!(SharedQueue, "shared receive queue");
+
+impl Receive {
+    /// Puts part of a message in the buffers.
+    pub(super) fn place(
+        &mut self,
+        nic: &Nic,
+        qp_number: u32,
+        offset: u32,
+        bytes: &[u8],
+    ) -> Result<(), Failure> {
+        let (room, end) = (
+            total_length(&self.sges),
+            u64::from(offset) + bytes.len() as u64,
+        );
+        if end > room.min(u32::MAX.into()) {
+            let cause = format!("the message does not fit the receive buffer of {room} bytes");
+            return Err(Failure::new(Status::LocalLength, cause));
+        }
+        let landed = nic.land((self.pd, &self.sges), offset, bytes, Some(&mut self.late));
+        landed.map_err(|denied| nic.local_failure(denied, qp_number, self.id))
+    }
+}
+
+impl QueuePair {
+    pub(super) fn has_receives(&self, nic: &Nic) -> bool {
+        let shared = self.srq.and_then(|srq| nic.srqs.get(&srq.0));
+        !shared
+            .map_or(&self.receives, |shared| &shared.queue)
+            .waiting
+            .is_empty()
+    }
+
+    pub(super) fn take_receive(&mut self, nic: &mut Nic) -> Option<Receive> {
+        // Left over from an unreliable message that never ended.
+        if let Some(receive) = self.responder.receive.take() {
+            return Some(receive);
+        }
+        let Some(srq) = self.srq else {
+            return self.receives.take(nic.now);
+        };
+        let shared = nic.srqs.get_mut(&srq.0)?;
+        let receive = shared.queue.take(nic.now)?;
+        if shared.queue.waiting.len() < shared.attr.srq_limit as usize {
+            shared.attr.srq_limit = 0;
+            nic.raise(
+                self.owner,
+                EventKind::SrqLimitReached,
+                EventSource::Srq(srq),
+            );
+        }
+        Some(receive)
+    }
+
+    fn end_receive(
+        &self,
+        nic: &mut Nic,
+        receive: Receive,
+        mut completion: Completion,
+        solicited: bool,
+    ) -> bool {
+        (completion.id, completion.qp_number) = (receive.id, self.number);
+        let frees = self.srq.map_or(Frees::Receive, Frees::SharedReceive);
+        let late = receive
+            .late
+            .filter(|_| completion.status == Status::Success);
+        let at_poll = late.map(|bytes| AtPoll::land(receive.pd, receive.sges, bytes));
+        nic.complete(
+            self.recv_cq,
+            Entry {
+                completion,
+                frees,
+                solicited,
+                at_poll,
+            },
+        )
+    }
+
+    pub(super) fn complete_receive(
+        &mut self,
+        nic: &mut Nic,
+        receive: Receive,
+        completion: Completion,
+        solicited: bool,
+    ) {
+        let forced =
+            nic.injector
+                .on_success(self.owner.port, self.number, completion.opcode, nic.now);
+        if let Some((status, cause)) = forced {
+            return self.fail_receive(nic, receive, Failure::new(status, cause));
+        }
+        nic.tally.completions += 1;
+        if self.end_receive(nic, receive, completion, solicited) {
+            self.complete_sends(nic, true);
+        } else {
+            self.overrun(nic);
+        }
+    }
+
+    pub(super) fn fail_receive(&mut self, nic: &mut Nic, receive: Receive, failure: Failure) {
+        self.note_failure(nic, receive.id, &failure);
+        self.abort_receive(nic, receive, failure.status);
+        self.enter_error(nic);
+    }
+
+    fn abort_receive(&self, nic: &mut Nic, receive: Receive, status: Status) {
+        let mut completion = Completion::default();
+        (completion.status, completion.opcode) = (status, CompletionOpcode::Recv);
+        self.end_receive(nic, receive, completion, false);
+    }
+
+    pub(super) fn flush_receives(&mut self, nic: &mut Nic) {
+        while let Some(receive) = self
+            .responder
+            .receive
+            .take()
+            .or_else(|| self.receives.waiting.pop_front())
+        {
+            self.abort_receive(nic, receive, Status::Flushed);
+        }
+    }
+}
+
+impl Engine {
+    pub(crate) fn post_recv(
+        &mut self,
+        context: Context,
+        qp: Qp,
+        request: &RecvRequest<'_>,
+    ) -> Verdict {
+        let qp = find_qp(&mut self.qps, context, qp)?;
+        if qp.srq.is_some() {
+            refuse!(
+                EINVAL,
+                "QP {:#x} takes its receives from a shared queue",
+                qp.number
+            );
+        }
+        if qp.attr.state == QpState::Reset {
+            refuse!(
+                EINVAL,
+                "QP {:#x} is in RESET, and takes receives from INIT on",
+                qp.number
+            );
+        }
+        let caps = qp.attr.caps;
+        let visible_at = self
+            .nic
+            .injector
+            .on_receive(context.port, Some(qp.number), self.nic.now);
+        qp.receives.post(
+            qp.pd,
+            request,
+            (caps.max_recv_wr, caps.max_recv_sge),
+            visible_at,
+        )?;
+        if qp.attr.state == QpState::Error {
+            qp.flush_receives(&mut self.nic);
+        }
+        Ok(())
+    }
+}
+
+impl Nic {
+    fn check_srq_size(&self, context: Context, max_wr: u32) -> Verdict {
+        if max_wr == 0 {
+            refuse!(EINVAL, "a shared receive queue needs at least 1 slot");
+        }
+        within(
+            "max_wr",
+            max_wr,
+            "max_srq_wr",
+            self.limits(context).attr.max_srq_wr,
+        )
+    }
+
+    pub(crate) fn create_srq(
+        &mut self,
+        owner: Context,
+        pd: Pd,
+        attr: SrqAttr,
+    ) -> Verdict<(Srq, SrqAttr)> {
+        self.require(owner, Features::SRQ, "shared receive queues")?;
+        self.check_srq_size(owner, attr.max_wr)?;
+        within(
+            "max_sge",
+            attr.max_sge,
+            "max_srq_sge",
+            self.limits(owner).attr.max_srq_sge,
+        )?;
+        self.enter_domain(owner, pd, Quota::Srq)?;
+        let attr = SrqAttr {
+            max_sge: attr.max_sge.max(1),
+            srq_limit: 0,
+            ..attr
+        };
+        let handle = self.new_handle();
+        self.srqs.insert(
+            handle,
+            SharedQueue {
+                owner,
+                pd,
+                attr,
+                queue: ReceiveQueue::default(),
+                users: 0,
+            },
+        );
+        Ok((Srq(handle), attr))
+    }
+
+    pub(crate) fn modify_srq(
+        &mut self,
+        context: Context,
+        srq: Srq,
+        max_wr: Option<u32>,
+        limit: Option<u32>,
+    ) -> Verdict {
+        max_wr
+            .map(|max_wr| self.check_srq_size(context, max_wr))
+            .transpose()?;
+        let shared = find(&mut self.srqs, srq.0, context)?;
+        let max_wr = max_wr.unwrap_or(shared.attr.max_wr);
+        let srq_limit = limit.unwrap_or(shared.attr.srq_limit);
+        within("srq_limit", srq_limit, "max_wr", max_wr)?;
+        within(
+            "the number of posted receives",
+            shared.queue.slots_used,
+            "max_wr",
+            max_wr,
+        )?;
+        shared.attr = SrqAttr {
+            max_wr,
+            srq_limit,
+            ..shared.attr
+        };
+        Ok(())
+    }
+
+    pub(crate) fn query_srq(&mut self, context: Context, srq: Srq) -> Verdict<SrqAttr> {
+        Ok(find(&mut self.srqs, srq.0, context)?.attr)
+    }
+
+    pub(crate) fn post_srq_recv(
+        &mut self,
+        context: Context,
+        srq: Srq,
+        request: &RecvRequest<'_>,
+    ) -> Verdict {
+        let SharedQueue {
+            pd, attr, queue, ..
+        } = find(&mut self.srqs, srq.0, context)?;
+        let visible_at = self.injector.on_receive(context.port, None, self.now);
+        queue.post(*pd, request, (attr.max_wr, attr.max_sge), visible_at)
+    }
+
+    pub(crate) fn destroy_srq(&mut self, context: Context, srq: Srq) -> Verdict {
+        let &mut SharedQueue { pd, users, .. } = find(&mut self.srqs, srq.0, context)?;
+        if users > 0 {
+            refuse!(EBUSY, "{users} QPs still use the shared receive queue");
+        }
+        self.srqs.remove(&srq.0);
+        self.forget_events(context, EventSource::Srq(srq));
+        self.leave_domain(context, pd, Quota::Srq);
+        Ok(())
+    }
+}

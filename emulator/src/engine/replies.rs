@@ -1,0 +1,212 @@
+//! What a responder has yet to send: READ responses, atomics' results, and one acknowledgement.
+
+use std::collections::VecDeque;
+
+use softverbs_device::{Access, Mtu, QpType, Remote};
+
+use super::Nic;
+use super::keys::Denied;
+use super::path::Outgoing;
+use super::queue_pair::QueuePair;
+use super::scheduler::Step;
+use crate::link::{Link, Room};
+use crate::wire::{Class, Header, Opcode, Position, Syndrome, packet_count, psn_add, psn_distance};
+
+/// Far above any honest need, so that a peer's duplicates cannot make the queue grow.
+const MOST_PENDING: usize = 512;
+
+pub(super) struct Reply {
+    psn: u32,
+    packets: u32,
+    sent: u32,
+    is_repeat: bool,
+    content: Content,
+}
+
+enum Content {
+    /// Read when each packet is sent, so a later WRITE may show unless it was fenced.
+    Memory {
+        remote: Remote,
+        length: u32,
+    },
+    Original(u64),
+}
+
+impl Reply {
+    pub(super) fn read(request: &Header, mtu: Mtu) -> Self {
+        let Header {
+            psn,
+            remote,
+            length,
+            ..
+        } = *request;
+        let (packets, content) = (
+            packet_count(length, mtu.bytes()),
+            Content::Memory { remote, length },
+        );
+        Self {
+            psn,
+            packets,
+            sent: 0,
+            is_repeat: false,
+            content,
+        }
+    }
+
+    pub(super) fn atomic(psn: u32, original: u64) -> Self {
+        Self {
+            psn,
+            packets: 1,
+            sent: 0,
+            is_repeat: false,
+            content: Content::Original(original),
+        }
+    }
+
+    pub(super) fn packets(&self) -> u32 {
+        self.packets
+    }
+
+    fn end(&self) -> u32 {
+        psn_add(self.psn, self.packets)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Replies {
+    /// In order of PSN.
+    pending: VecDeque<Reply>,
+    /// Goes out after them, and stands for all the acknowledgements that it replaced.
+    acknowledgement: Option<(u32, Syndrome)>,
+    /// The PSNs and results of the latest atomics, which must not be carried out twice.
+    atomics: VecDeque<(u32, u64)>,
+}
+
+impl Replies {
+    pub(super) fn unanswered(&self) -> usize {
+        self.pending.iter().filter(|reply| !reply.is_repeat).count()
+    }
+
+    pub(super) fn acknowledge(&mut self, psn: u32, syndrome: Syndrome) {
+        // A NAK acknowledges what comes before it, and says more than an ACK of that.
+        let is_covered = |(pending, _)| psn_distance(psn, pending) > 0;
+        if !matches!(syndrome, Syndrome::Ack { .. })
+            || !self.acknowledgement.is_some_and(is_covered)
+        {
+            self.acknowledgement = Some((psn, syndrome));
+        }
+    }
+
+    pub(super) fn add(&mut self, reply: Reply, depth: u8) {
+        if let Content::Original(original) = reply.content {
+            if self.atomics.len() >= usize::from(depth) {
+                self.atomics.pop_front();
+            }
+            self.atomics.push_back((reply.psn, original));
+        }
+        // A response acknowledges all that came before it.
+        self.acknowledgement = None;
+        self.pending.push_back(reply);
+    }
+
+    /// Takes the place of what is left of the first answer to the same request.
+    pub(super) fn repeat(&mut self, reply: Reply) {
+        self.pending.retain(|other| other.end() != reply.end());
+        let place = self
+            .pending
+            .partition_point(|other| psn_distance(other.psn, reply.psn) > 0);
+        if self.pending.len() < MOST_PENDING {
+            self.pending.insert(
+                place,
+                Reply {
+                    is_repeat: true,
+                    ..reply
+                },
+            );
+        }
+    }
+
+    pub(super) fn repeat_atomic(&mut self, psn: u32) {
+        if let Some(&(_, original)) = self.atomics.iter().find(|(known, _)| *known == psn) {
+            self.repeat(Reply::atomic(psn, original));
+        }
+    }
+
+    pub(super) fn abandon(&mut self) {
+        *self = Self::default();
+    }
+}
+
+impl QueuePair {
+    /// Sends one response packet. A QP that has just failed still sends its last, the NAK.
+    pub(super) fn send_reply(&mut self, nic: &mut Nic, link: &mut dyn Link) -> Step {
+        let (receiver, mtu) = (nic.process_of(self.attr.dest_qp_num), self.mtu());
+        let mut header = Header {
+            pkey: self.pkey,
+            dest_qp: self.attr.dest_qp_num,
+            msn: self.responder.msn,
+            ..Header::default()
+        };
+        let opcode = |class, position| Opcode::new(QpType::Rc, class, position);
+        let (mut source, mut payload_length) = (None, 0);
+        if let Some(reply) = self.responder.replies.pending.front() {
+            if link.room(receiver, nic.now) != Room::Free {
+                return Step::Paused(receiver);
+            }
+            header.psn = psn_add(reply.psn, reply.sent);
+            let position = Position::new(reply.sent == 0, reply.sent + 1 == reply.packets);
+            match reply.content {
+                Content::Original(original) => {
+                    (header.opcode, header.original) =
+                        (opcode(Class::AtomicAcknowledge, position), original);
+                }
+                Content::Memory { remote, length } => {
+                    let offset = reply.sent * mtu;
+                    header.opcode = opcode(Class::ReadResponse, position);
+                    payload_length = mtu.min(length - offset);
+                    source = Some(Remote {
+                        addr: remote.addr.wrapping_add(offset.into()),
+                        ..remote
+                    });
+                }
+            }
+            nic.tally.retransmits += u64::from(reply.is_repeat);
+        } else if let Some((psn, syndrome)) = self.responder.replies.acknowledgement.take() {
+            header.opcode = opcode(Class::Acknowledge, Position::Only);
+            (header.psn, header.syndrome) = (psn, syndrome);
+        } else {
+            return Step::Idle;
+        }
+
+        let (qp_number, pd) = (self.number, self.pd);
+        let Some(path) = &mut self.path else {
+            return Step::Idle;
+        };
+        let packet = Outgoing {
+            qp_number,
+            receiver,
+            header,
+            payload_length,
+            lost: None,
+        };
+        let sent = nic.emit(link, path, packet, |keys, place| match source {
+            Some(remote) if payload_length > 0 => keys
+                .remote((pd, qp_number), remote, payload_length, Access::REMOTE_READ)?
+                .read(place)
+                .map_err(|_| Denied::unmapped(remote.rkey)),
+            _ => Ok(()),
+        });
+        let pending = &mut self.responder.replies.pending;
+        if let Err(denied) = sent {
+            pending.clear();
+            let objection = nic.remote_objection(denied, qp_number);
+            self.object(nic, header.psn, objection);
+        } else {
+            pending.pop_front_if(|reply| {
+                reply.sent += 1;
+                reply.sent == reply.packets
+            });
+        }
+        Step::Sent
+    }
+}

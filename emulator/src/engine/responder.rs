@@ -1,0 +1,369 @@
+//! The responder: carries out a connected peer's requests, in order and once (IBA 9.7.4, 9.8).
+
+use softverbs_device::{
+    Access, Completion, CompletionFlags, CompletionOpcode, EventKind, QpState, Remote, Status,
+};
+
+use super::Nic;
+use super::keys::Denied;
+use super::queue_pair::QueuePair;
+use super::receive_queue::Receive;
+use super::refusal::Failure;
+use super::replies::{Replies, Reply};
+use crate::memory::Lent;
+use crate::wire::{
+    Class, Header, MASK_24, Nak, Packet, Syndrome, packet_count, psn_add, psn_distance,
+};
+
+#[derive(Default)]
+pub(super) struct Responder {
+    pub expected: u32,
+    /// How many messages have been carried out.
+    pub msn: u32,
+    /// Set by a NAK, so that the packets already under way draw no more of them.
+    silent: bool,
+    has_heard: bool,
+    message: Option<Message>,
+    /// The receive that the message under way is filling.
+    pub receive: Option<Receive>,
+    pub replies: Replies,
+}
+
+/// A SEND or WRITE whose last packet has not come.
+#[derive(Clone, Copy)]
+struct Message {
+    class: Class,
+    remote: Remote,
+    length: u32,
+    received: u32,
+}
+
+/// Why a request was not carried out.
+pub(super) enum Objection {
+    NotReady,
+    /// The peer's mistake.
+    Request(Nak, String),
+    /// Something is wrong with our own receive, which is to fail.
+    Receive(Failure),
+}
+
+fn invalid<T>(cause: String) -> Result<T, Objection> {
+    Err(Objection::Request(Nak::InvalidRequest, cause))
+}
+
+impl Nic {
+    pub(super) fn remote_objection(&self, denied: Denied, qp_number: u32) -> Objection {
+        if let Some(kind) = denied.misuse {
+            let message = format!(
+                "the peer of QP {qp_number:#x} could still reach it, and {}",
+                denied.cause
+            );
+            self.recorder.note(kind, &message);
+        }
+        Objection::Request(Nak::RemoteAccess, denied.cause)
+    }
+}
+
+impl QueuePair {
+    pub(super) fn handle_request(
+        &mut self,
+        nic: &mut Nic,
+        packet: &Packet<'_>,
+    ) -> Result<(), String> {
+        if !std::mem::replace(&mut self.responder.has_heard, true)
+            && self.attr.state == QpState::Rtr
+        {
+            self.raise(nic, EventKind::Established);
+        }
+        if !self.is_reliable() {
+            return self.handle_unreliable(nic, packet);
+        }
+        let (header, responder) = (&packet.header, &mut self.responder);
+        let outcome = match psn_distance(responder.expected, header.psn) {
+            0 => {
+                responder.silent = false;
+                self.execute(nic, packet)
+            }
+            1.. => {
+                if !std::mem::replace(&mut responder.silent, true) {
+                    responder
+                        .replies
+                        .acknowledge(responder.expected, Syndrome::Nak(Nak::Sequence));
+                }
+                Ok(())
+            }
+            _ => self.repeat(nic, header),
+        };
+        if let Err(objection) = outcome {
+            self.object(nic, header.psn, objection);
+        }
+        Ok(())
+    }
+
+    /// An unreliable QP gives up a message that has lost a packet, and takes up the next.
+    fn handle_unreliable(&mut self, nic: &mut Nic, packet: &Packet<'_>) -> Result<(), String> {
+        let (header, responder) = (&packet.header, &mut self.responder);
+        if header.opcode.position().starts() {
+            (responder.message, responder.expected) = (None, header.psn);
+        } else if header.psn != responder.expected || responder.message.is_none() {
+            responder.message = None;
+            return Ok(());
+        }
+        let Err(objection) = self.execute(nic, packet) else {
+            return Ok(());
+        };
+        self.responder.message = None;
+        match objection {
+            Objection::NotReady => Err(format!("UC QP {:#x} has no receive posted", self.number)),
+            Objection::Request(_, cause) => Err(cause),
+            Objection::Receive(_) => {
+                self.object(nic, header.psn, objection);
+                self.responder.replies.abandon();
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn object(&mut self, nic: &mut Nic, psn: u32, objection: Objection) {
+        let responder = &mut self.responder;
+        match objection {
+            Objection::NotReady => {
+                responder.silent = true;
+                responder.replies.acknowledge(
+                    psn,
+                    Syndrome::NotReady {
+                        timer: self.attr.min_rnr_timer,
+                    },
+                );
+            }
+            Objection::Request(nak, cause) => {
+                responder.replies.acknowledge(psn, Syndrome::Nak(nak));
+                let is_access = nak == Nak::RemoteAccess;
+                let event = if is_access {
+                    EventKind::QpAccessError
+                } else {
+                    EventKind::QpRequestError
+                };
+                self.break_down(nic, Some(event), cause);
+            }
+            Objection::Receive(failure) => {
+                let nak = match failure.status {
+                    Status::LocalLength => Nak::InvalidRequest,
+                    Status::LocalAccess => Nak::RemoteAccess,
+                    _ => Nak::RemoteOperation,
+                };
+                responder.replies.acknowledge(psn, Syndrome::Nak(nak));
+                if let Some(receive) = responder.receive.take() {
+                    self.fail_receive(nic, receive, failure);
+                }
+            }
+        }
+    }
+
+    /// Answers a request that was carried out before. Only a READ is carried out again.
+    fn repeat(&mut self, nic: &Nic, header: &Header) -> Result<(), Objection> {
+        let last = psn_add(self.responder.expected, MASK_24);
+        match header.opcode.class() {
+            Class::Read => {
+                let end = psn_add(header.psn, packet_count(header.length, self.mtu()) - 1);
+                if header.length <= 1 << 31 && psn_distance(end, last) >= 0 {
+                    self.reach(nic, header.remote, header.length, Access::REMOTE_READ)?;
+                    self.responder
+                        .replies
+                        .repeat(Reply::read(header, self.attr.path_mtu));
+                }
+            }
+            Class::CompareSwap | Class::FetchAdd => {
+                self.responder.replies.repeat_atomic(header.psn)
+            }
+            _ => self
+                .responder
+                .replies
+                .acknowledge(last, Syndrome::default()),
+        }
+        Ok(())
+    }
+
+    /// The memory that a request names; none for an empty one, whose key is not looked at.
+    pub(super) fn reach(
+        &self,
+        nic: &Nic,
+        remote: Remote,
+        length: u32,
+        needs: Access,
+    ) -> Result<Option<Lent>, Objection> {
+        if !self.attr.access.contains(needs) {
+            let right = needs.iter_names().next().map_or("", |(name, _)| name);
+            return invalid(format!(
+                "the responding QP's access flags lack IBV_ACCESS_{right}"
+            ));
+        }
+        if length == 0 {
+            return Ok(None);
+        }
+        let memory = nic
+            .keys
+            .remote((self.pd, self.number), remote, length, needs);
+        memory
+            .map(Some)
+            .map_err(|denied| nic.remote_objection(denied, self.number))
+    }
+
+    fn check_shape(&self, nic: &Nic, packet: &Packet<'_>) -> Result<(), Objection> {
+        let (opcode, length, mtu) = (
+            packet.header.opcode,
+            packet.payload.len() as u32,
+            self.mtu(),
+        );
+        let under_way = self.responder.message.map(|message| message.class);
+        if under_way != (!opcode.position().starts()).then_some(opcode.class()) {
+            return invalid(format!(
+                "{opcode} does not follow from the packet before it"
+            ));
+        }
+        if length > mtu || length < mtu && !opcode.position().ends() {
+            return invalid(format!(
+                "a packet has {length} bytes, and the responding QP's path MTU is {mtu}; \
+                 both ends must use the smaller of their MTUs"
+            ));
+        }
+        let largest = nic.limits(self.owner).max_msg_sz;
+        if packet.header.length > largest {
+            return invalid(format!(
+                "it is for {} bytes, and max_msg_sz is {largest}",
+                packet.header.length
+            ));
+        }
+        Ok(())
+    }
+
+    fn execute(&mut self, nic: &mut Nic, packet: &Packet<'_>) -> Result<(), Objection> {
+        self.check_shape(nic, packet)?;
+        let (header, class) = (&packet.header, packet.header.opcode.class());
+        let mut psns = 1;
+        if matches!(class, Class::Send | Class::Write) {
+            self.place(nic, packet)?;
+            if header.ack_request && self.is_reliable() {
+                self.responder
+                    .replies
+                    .acknowledge(header.psn, Syndrome::default());
+            }
+        } else {
+            let reply = self.fetch(nic, header)?;
+            psns = reply.packets();
+            self.responder
+                .replies
+                .add(reply, self.attr.max_dest_rd_atomic);
+        }
+        nic.arrivals += 1;
+        nic.one_sided_packets += u64::from(class != Class::Send && !header.opcode.has_immediate());
+        let responder = &mut self.responder;
+        responder.expected = psn_add(responder.expected, psns);
+        responder.msn = psn_add(responder.msn, header.opcode.position().ends().into());
+        Ok(())
+    }
+
+    fn fetch(&mut self, nic: &Nic, header: &Header) -> Result<Reply, Objection> {
+        let depth = self.attr.max_dest_rd_atomic;
+        if self.responder.replies.unanswered() >= usize::from(depth) {
+            return invalid(format!(
+                "more READs and atomics are under way than max_dest_rd_atomic, {depth}"
+            ));
+        }
+        if header.opcode.class() == Class::Read {
+            self.reach(nic, header.remote, header.length, Access::REMOTE_READ)?;
+            return Ok(Reply::read(header, self.attr.path_mtu));
+        }
+        let misaligned = || invalid("the address of an atomic is not a multiple of 8".into());
+        if !header.remote.addr.is_multiple_of(8) {
+            return misaligned();
+        }
+        let word = self.reach(nic, header.remote, 8, Access::REMOTE_ATOMIC)?;
+        let Some(word) = word.filter(|word| word.is_aligned_word()) else {
+            return misaligned();
+        };
+        let original = match header.opcode.class() {
+            Class::CompareSwap => word.compare_swap(header.compare, header.swap_or_add),
+            _ => word.fetch_add(header.swap_or_add),
+        };
+        let unmapped = |_| nic.remote_objection(Denied::unmapped(header.remote.rkey), self.number);
+        Ok(Reply::atomic(header.psn, original.map_err(unmapped)?))
+    }
+
+    /// Takes one packet of a SEND or a WRITE.
+    fn place(&mut self, nic: &mut Nic, packet: &Packet<'_>) -> Result<(), Objection> {
+        let Packet { header, payload } = packet;
+        let (opcode, class, ends) = (
+            header.opcode,
+            header.opcode.class(),
+            header.opcode.position().ends(),
+        );
+        let first = Message {
+            class,
+            remote: header.remote,
+            length: header.length,
+            received: 0,
+        };
+        let mut message = self.responder.message.unwrap_or(first);
+        let consumes_receive = class == Class::Send || opcode.has_immediate();
+        let offset = message.received;
+        message.received = offset.saturating_add(payload.len() as u32);
+
+        let mut target = None;
+        if class == Class::Write {
+            if message.received > message.length || ends && message.received < message.length {
+                return invalid(format!(
+                    "the packets of a WRITE do not add up to its {} bytes",
+                    message.length
+                ));
+            }
+            let whole = self.reach(nic, message.remote, message.length, Access::REMOTE_WRITE)?;
+            target = whole.and_then(|whole| whole.part(offset.into(), payload.len() as u64));
+        }
+        if consumes_receive && self.responder.receive.is_none() {
+            self.responder.receive = Some(self.take_receive(nic).ok_or(Objection::NotReady)?);
+        }
+        if let Some(target) = target {
+            let unmapped =
+                |_| nic.remote_objection(Denied::unmapped(message.remote.rkey), self.number);
+            target.write(payload).map_err(unmapped)?;
+        } else if let (Class::Send, Some(receive)) = (class, &mut self.responder.receive) {
+            receive
+                .place(nic, self.number, offset, payload)
+                .map_err(Objection::Receive)?;
+        }
+        if opcode.has_invalidate() {
+            let failed = |cause| Objection::Receive(Failure::new(Status::LocalAccess, cause));
+            nic.keys
+                .invalidate(self.pd, header.immediate)
+                .map_err(failed)?;
+        }
+        self.responder.message = (!ends).then_some(message);
+
+        if let Some(receive) = self.responder.receive.take_if(|_| ends && consumes_receive) {
+            let mut completion = received(header, message.received);
+            completion.src_qp = self.attr.dest_qp_num;
+            self.complete_receive(nic, receive, completion, header.solicited);
+        }
+        Ok(())
+    }
+}
+
+/// The completion of a receive whose message ends with this header.
+pub(super) fn received(header: &Header, byte_len: u32) -> Completion {
+    let mut completion = Completion::default();
+    let is_write = header.opcode.class() == Class::Write;
+    completion.opcode = if is_write {
+        CompletionOpcode::RecvWriteImm
+    } else {
+        CompletionOpcode::Recv
+    };
+    (completion.byte_len, completion.imm) = (byte_len, header.immediate);
+    completion
+        .flags
+        .set(CompletionFlags::WITH_IMM, header.opcode.has_immediate());
+    completion
+        .flags
+        .set(CompletionFlags::WITH_INV, header.opcode.has_invalidate());
+    completion
+}

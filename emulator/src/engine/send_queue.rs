@@ -1,0 +1,290 @@
+//! The send queue, and the checks made when work is posted to it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use softverbs_device::{
+    CompletionOpcode, Errno, Mw, Operation, Qp, QpState, QpType, SendFlags, SendRequest, Sge,
+    WindowBind, WindowType,
+};
+
+use super::datagram::Destination;
+use super::keys::total_length;
+use super::queue_pair::{QueuePair, find_qp};
+use super::receive_queue::Sges;
+use super::refusal::{Failure, within};
+use super::strict::{READ_DELAY, Snapshot};
+use super::{Context, Engine, Nic, Refusal, Verdict};
+use crate::memory::{Lent, Unmapped};
+use crate::report::FindingKind;
+use crate::scenario::Features;
+use crate::time::Time;
+
+pub(super) struct Work {
+    pub id: u64,
+    pub operation: Operation,
+    pub flags: SendFlags,
+    /// Empty for inline work.
+    pub sges: Sges,
+    pub inline: SmallVec<[u8; 64]>,
+    pub length: u32,
+    pub destination: Option<Box<Destination>>,
+    /// How many were posted before it, and itself.
+    pub ordinal: u64,
+    /// Its sequence numbers, unwrapped, once it has begun. Local operations take none.
+    pub psns: Range<u64>,
+    /// Reported once all earlier work has completed.
+    pub failure: Option<Box<Failure>>,
+    pub not_before: Time,
+    pub snapshot: Option<Snapshot>,
+    /// In strict mode, what a READ has fetched so far.
+    pub late: Option<Vec<u8>>,
+}
+
+impl Work {
+    /// Whether its answer carries data, so that no ACK can stand in for it.
+    pub(super) fn fetches(&self) -> bool {
+        use Operation::*;
+        matches!(
+            self.operation,
+            Read { .. } | CompareSwap { .. } | FetchAdd { .. }
+        )
+    }
+
+    pub(super) fn opcode(&self) -> CompletionOpcode {
+        opcode(&self.operation)
+    }
+}
+
+fn opcode(operation: &Operation) -> CompletionOpcode {
+    match operation {
+        Operation::Write { .. } => CompletionOpcode::Write,
+        Operation::Read { .. } => CompletionOpcode::Read,
+        Operation::CompareSwap { .. } => CompletionOpcode::CompareSwap,
+        Operation::FetchAdd { .. } => CompletionOpcode::FetchAdd,
+        Operation::BindWindow { .. } => CompletionOpcode::BindWindow,
+        Operation::LocalInvalidate { .. } => CompletionOpcode::LocalInvalidate,
+        _ => CompletionOpcode::Send,
+    }
+}
+
+#[derive(Default)]
+pub(super) struct SendQueue {
+    /// What has not completed, oldest first.
+    pub works: VecDeque<Work>,
+    posted: u64,
+    freed: u64,
+    last_signalled: u64,
+}
+
+impl SendQueue {
+    pub(super) fn free_slots(&mut self, up_to: u64) {
+        self.freed = self.freed.max(up_to);
+    }
+}
+
+impl QueuePair {
+    fn check_operation(&self, nic: &Nic, request: &SendRequest<'_>) -> Verdict {
+        use CompletionOpcode::*;
+        let (kind, opcode) = (self.kind, opcode(&request.operation));
+        let invalidates = matches!(request.operation, Operation::SendInvalidate { .. });
+        let is_supported = match kind {
+            QpType::Rc => true,
+            QpType::Uc => !invalidates && !matches!(opcode, Read | CompareSwap | FetchAdd),
+            _ => !invalidates && opcode == Send,
+        };
+        if !is_supported {
+            let name = if invalidates {
+                "SEND_WITH_INV"
+            } else {
+                opcode.name()
+            };
+            refuse!(EINVAL, "a {kind} QP cannot do {name}");
+        }
+        if matches!(opcode, CompareSwap | FetchAdd) {
+            nic.require(self.owner, Features::ATOMICS, "atomics")?;
+        }
+        if opcode == Read {
+            let most = nic.limits(self.owner).attr.max_sge_rd;
+            within("num_sge", request.sges.len() as u32, "max_sge_rd", most)?;
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, id: u64) -> Verdict {
+        let (sends, slots, number) = (&self.sends, self.attr.caps.max_send_wr, self.number);
+        if sends.posted - sends.freed < u64::from(slots) {
+            return Ok(());
+        }
+        if sends.last_signalled > sends.freed || slots == 0 || self.attr.state == QpState::Error {
+            refuse!(
+                ENOMEM,
+                "all {slots} send slots of QP {number:#x} are in use; poll completions to free them"
+            );
+        }
+        let cause = format!(
+            "work request {id:#x} found all {slots} send slots of QP {number:#x} taken by \
+             unsignalled work, which only a later completion could free; signal some of it"
+        );
+        Err(Refusal::new(Errno::ENOMEM, cause).misuse(FindingKind::UnsignalledOverflow))
+    }
+
+    fn post(
+        &mut self,
+        nic: &mut Nic,
+        request: &SendRequest<'_>,
+        lend: impl Fn(&Sge) -> Lent,
+    ) -> Verdict {
+        use CompletionOpcode::*;
+        let SendRequest {
+            id,
+            operation,
+            mut sges,
+            mut flags,
+            ..
+        } = *request;
+        let (state, caps, opcode) = (self.attr.state, self.attr.caps, opcode(&operation));
+        if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr) {
+            refuse!(
+                EINVAL,
+                "QP {:#x} is in {state}, and takes sends from RTS on",
+                self.number
+            );
+        }
+        self.check_operation(nic, request)?;
+        if matches!(opcode, BindWindow | LocalInvalidate) {
+            sges = &[];
+        }
+        // Drivers ignore the flag on other operations, and so programs leave it set.
+        let is_inline = flags.contains(SendFlags::INLINE) && matches!(opcode, Send | Write);
+        let length = total_length(sges).try_into().unwrap_or(u32::MAX);
+        if is_inline {
+            within(
+                "the inline length",
+                length,
+                "max_inline_data",
+                caps.max_inline_data,
+            )?;
+        } else {
+            within(
+                "num_sge",
+                sges.len() as u32,
+                "max_send_sge",
+                caps.max_send_sge,
+            )?;
+        }
+        let is_datagram = self.kind == QpType::Ud;
+        let destination = is_datagram
+            .then(|| nic.destination(self, request))
+            .transpose()?;
+        self.check_room(id)?;
+
+        let mut inline = SmallVec::new();
+        for sge in if is_inline {
+            std::mem::take(&mut sges)
+        } else {
+            &[]
+        } {
+            let start = inline.len();
+            inline.resize(start + sge.length as usize, 0);
+            if lend(sge).read(&mut inline[start..]) == Err(Unmapped) {
+                refuse!(
+                    EFAULT,
+                    "the inline data of work request {id:#x} is not in mapped memory"
+                );
+            }
+        }
+        self.sends.posted += 1;
+        if self.signal_all || flags.contains(SendFlags::SIGNALED) {
+            flags |= SendFlags::SIGNALED;
+            self.sends.last_signalled = self.sends.posted;
+        }
+        let is_read_late = nic.strict && !sges.is_empty() && matches!(opcode, Send | Write);
+        self.sends.works.push_back(Work {
+            id,
+            operation,
+            flags,
+            sges: sges.into(),
+            inline,
+            length,
+            destination,
+            ordinal: self.sends.posted,
+            psns: 0..0,
+            failure: None,
+            not_before: if is_read_late {
+                nic.now + READ_DELAY
+            } else {
+                0
+            },
+            snapshot: is_read_late
+                .then(|| nic.snapshot((self.pd, sges)))
+                .flatten(),
+            late: None,
+        });
+        if matches!(state, QpState::Error | QpState::Sqe) {
+            self.flush_sends(nic);
+        }
+        Ok(())
+    }
+}
+
+impl Engine {
+    /// `lend` gives the memory of inline data, which has no key.
+    pub(crate) fn post_send(
+        &mut self,
+        context: Context,
+        qp: Qp,
+        request: &SendRequest<'_>,
+        lend: impl Fn(&Sge) -> Lent,
+    ) -> Verdict {
+        if let Operation::BindWindow { mw, .. } = request.operation
+            && self.nic.window(context, mw)?.0 != WindowType::Two
+        {
+            refuse!(
+                EINVAL,
+                "a type 1 window is bound with ibv_bind_mw, not by a work request"
+            );
+        }
+        let qp = find_qp(&mut self.qps, context, qp)?;
+        qp.post(&mut self.nic, request, lend)?;
+        self.scheduler.attend(qp);
+        Ok(())
+    }
+
+    pub(crate) fn bind_mw(
+        &mut self,
+        (context, qp): (Context, Qp),
+        mw: Mw,
+        (id, flags): (u64, SendFlags),
+        bind: WindowBind,
+    ) -> Verdict<u32> {
+        let (WindowType::One, present) = self.nic.window(context, mw)? else {
+            refuse!(
+                EINVAL,
+                "a type 2 window is bound by a work request, not with ibv_bind_mw"
+            );
+        };
+        let qp = find_qp(&mut self.qps, context, qp)?;
+        let pending = qp
+            .sends
+            .works
+            .iter()
+            .rev()
+            .find_map(|work| match work.operation {
+                Operation::BindWindow {
+                    mw: other, rkey, ..
+                } if other == mw => Some(rkey),
+                _ => None,
+            });
+        let latest = pending.unwrap_or(present);
+        let rkey = latest & !0xff | latest.wrapping_add(1) & 0xff;
+        let request =
+            SendRequest::new(id, Operation::BindWindow { mw, rkey, bind }, &[]).flags(flags);
+        qp.post(&mut self.nic, &request, |_| {
+            unreachable!("a bind has no data")
+        })?;
+        self.scheduler.attend(qp);
+        Ok(rkey)
+    }
+}

@@ -1,0 +1,240 @@
+//! What a run tells the processes below it, and how they join its fabric.
+
+use std::fs::{self, File};
+use std::hash::{Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+use softverbs_device::fiction::Fiction;
+
+use super::board::{Board, SLOTS};
+use super::locks::Locks;
+use super::site::Processes;
+use super::{FabricError, FabricOptions, Member, cannot, random, runtime_dir};
+use crate::fault::{Action, Brought};
+use crate::link::Slot;
+use crate::memory::Mapped;
+use crate::node::{self, Node, Setup};
+use crate::report::{Journal, Recorder};
+use crate::time::{Time, monotonic};
+use crate::world::World;
+use crate::{Rule, Scenario};
+
+/// Holds the path of the innermost run's [`Launch`].
+pub(super) const VARIABLE: &str = "SOFTVERBS_RUN";
+
+/// Covers every file and datagram that processes share. Builds that differ in it never meet.
+fn format_version() -> String {
+    format!(
+        "{}-{}-{}",
+        env!("CARGO_PKG_VERSION"),
+        size_of::<Board>(),
+        size_of::<Journal>()
+    )
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Launch {
+    version: String,
+    scenario: String,
+    name: Option<String>,
+    interface: Option<String>,
+    board: PathBuf,
+    pub host: usize,
+    seed: u64,
+    strict: bool,
+    /// The rules of this run and of those above it, each with its start and its run's slot.
+    pub faults: Vec<(String, Time, Slot)>,
+    pub journals: Vec<PathBuf>,
+    pub captures: Vec<PathBuf>,
+}
+
+/// A launch with its scenario read.
+#[derive(Debug)]
+pub(super) struct Planned {
+    pub launch: Launch,
+    pub world: World,
+}
+
+pub(crate) fn join_enclosing_run() -> Result<Option<Arc<Node>>, FabricError> {
+    let Some(launch) = Launch::enclosing()? else {
+        return Ok(None);
+    };
+    let (scenario, host) = (Scenario::parse(&launch.scenario)?, launch.host);
+    Planned::new(launch, scenario)?.node(host).map(Some)
+}
+
+pub(super) fn refuse_holds<'a>(
+    mut rules: impl Iterator<Item = &'a Rule>,
+) -> Result<(), FabricError> {
+    match rules.find(|rule| matches!(rule.action, Action::Hold(_))) {
+        Some(rule) => Err(FabricError::Unsupported(format!(
+            "the rule '{rule}' works in simulation only, where a test can release what it holds; \
+             use delay"
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn too_many_changes() -> FabricError {
+    FabricError::Unsupported("the rules make more changes to ports than a fabric can hold".into())
+}
+
+impl Launch {
+    fn enclosing() -> Result<Option<Self>, FabricError> {
+        let Some(path) = std::env::var_os(VARIABLE).filter(|path| !path.is_empty()) else {
+            return Ok(None);
+        };
+        let failed = cannot(
+            "join the enclosing run, which may have ended: read",
+            Path::new(&path),
+        );
+        let launch: Option<Self> = serde_json::from_slice(&fs::read(&path).map_err(failed)?).ok();
+        match launch.filter(|launch| launch.version == format_version()) {
+            Some(launch) => Ok(Some(launch)),
+            None => Err(FabricError::Unsupported(
+                "the enclosing run is of another version of softverbs".into(),
+            )),
+        }
+    }
+
+    /// Merges the options with those of the enclosing run, if there is one.
+    pub(super) fn plan(options: &FabricOptions) -> Result<Planned, FabricError> {
+        let enclosing = Self::enclosing()?;
+        let scenario = match (&options.scenario, &enclosing) {
+            (Some(scenario), _) => scenario.clone(),
+            (None, Some(enclosing)) => Scenario::parse(&enclosing.scenario)?,
+            (None, None) => Scenario::default(),
+        };
+        let mut launch = enclosing.unwrap_or_default();
+        let text = scenario.to_string();
+        if text != launch.scenario {
+            (launch.scenario, launch.host, launch.faults) = (text, 0, Vec::new());
+        }
+        if let Some(host) = &options.host {
+            launch.host = scenario.host_index(host)?;
+        }
+        launch.version = format_version();
+        launch.name = options.name.clone().or(launch.name);
+        launch.interface = options.interface.clone().or(launch.interface);
+        launch.seed = options.seed.unwrap_or(launch.seed);
+        launch.strict |= options.strict;
+
+        // Loopback does not join network namespaces, so each has fabrics of its own.
+        let namespace = fs::metadata("/proc/self/ns/net")
+            .map(|file| file.ino())
+            .ok();
+        let mut hasher = rustc_hash::FxHasher::default();
+        (
+            &launch.version,
+            &launch.scenario,
+            &launch.name,
+            &launch.interface,
+            namespace,
+        )
+            .hash(&mut hasher);
+        let folder = runtime_dir().map_err(super::runtime::no_folder)?;
+        launch.board = folder.join(format!("fabric-{:016x}", hasher.finish()));
+        Planned::new(launch, scenario)
+    }
+
+    pub(super) fn brought(&self) -> Result<Vec<Brought>, FabricError> {
+        let read = |(text, since, owner): &(String, Time, Slot)| {
+            Ok(Brought {
+                rule: text.parse()?,
+                since: *since,
+                owner: Some(*owner),
+            })
+        };
+        self.faults.iter().map(read).collect()
+    }
+}
+
+impl Planned {
+    fn new(launch: Launch, scenario: Scenario) -> Result<Self, FabricError> {
+        if launch.interface.is_some() {
+            return Err(FabricError::Unsupported(
+                "this build cannot use a real interface".into(),
+            ));
+        }
+        Ok(Self {
+            world: World::new(Arc::new(scenario), false),
+            launch,
+        })
+    }
+
+    fn scenario_rules(&self, since: Time) -> impl Iterator<Item = Brought> {
+        self.world.scenario.faults.iter().map(move |rule| Brought {
+            rule: rule.clone(),
+            since,
+            owner: None,
+        })
+    }
+
+    /// Takes a slot on the board, and first starts the board afresh if nobody is using it.
+    pub(super) fn join(&self, host: usize) -> Result<Member, FabricError> {
+        let mut fitted = true;
+        let start = |board: &Board| {
+            let now = monotonic();
+            board.secret.store(random(), Relaxed);
+            board.started.store(now, Relaxed);
+            let mut changes = self
+                .scenario_rules(now)
+                .flat_map(|it| it.scheduled(&self.world));
+            fitted = changes.all(|(change, owner)| board.add_change(change, owner));
+        };
+        let (locks, board) =
+            Locks::open(&self.launch.board, start).map_err(cannot("open", &self.launch.board))?;
+        if !fitted {
+            return Err(too_many_changes());
+        }
+        let full = || {
+            FabricError::Unsupported(format!(
+                "a fabric holds at most {SLOTS} processes at a time"
+            ))
+        };
+        let member = Member::join(board, Box::new(locks), host, self.world.ports().count())
+            .ok_or_else(full)?;
+        member.bury_the_dead();
+        Ok(member)
+    }
+
+    pub(super) fn fiction(&self, host: usize, member: &Member) -> Fiction {
+        let fabric = format!("fabric-{:x}", member.board.started.load(Relaxed));
+        node::fiction(&self.world.scenario, host, fabric, self.world.real_network)
+    }
+
+    pub(super) fn node(&self, host: usize) -> Result<Arc<Node>, FabricError> {
+        let launch = &self.launch;
+        let journal = |path: &PathBuf| {
+            let file = File::options().read(true).write(true).open(path);
+            file.and_then(|file| Mapped::shared(&file))
+                .map(Arc::new)
+                .map_err(cannot("open", path))
+        };
+        let journals = launch
+            .journals
+            .iter()
+            .map(journal)
+            .collect::<Result<_, _>>()?;
+        let member = Arc::new(self.join(host)?);
+        let mut rules: Vec<_> = self
+            .scenario_rules(member.board.started.load(Relaxed))
+            .collect();
+        rules.extend(launch.brought()?);
+        Ok(Node::new(Setup {
+            world: self.world.clone(),
+            fiction: self.fiction(host, &member),
+            recorder: Recorder::new(journals, None, &self.world.scenario.hosts[host].name),
+            site: Box::new(Processes::new(launch.captures.clone())),
+            member,
+            rules: &rules,
+            strict: launch.strict,
+            seed: launch.seed,
+            own_seed: random(),
+        }))
+    }
+}

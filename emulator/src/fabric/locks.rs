@@ -1,0 +1,200 @@
+//! Locks on a board's file. The kernel drops them when their process dies, however it dies, so
+//! they say who is alive and leave nothing to clean up.
+#![allow(
+    unsafe_code,
+    reason = "std and rustix have neither range locks nor fork handlers"
+)]
+
+use std::fs::{self, File};
+use std::io;
+use std::mem::ManuallyDrop;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Once};
+
+use parking_lot::Mutex;
+
+use super::{Board, Roster, SharedBoard};
+use crate::link::Slot;
+use crate::memory::Mapped;
+
+/// The byte that is locked around each change that takes several steps.
+const MUTEX: u32 = 0;
+/// The byte that every user of the board holds a shared lock on.
+const IN_USE: u32 = 1;
+const FIRST_SLOT: u32 = 2;
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// The descriptors that hold locks; -1 for none. A child would share them, and so keep a dead
+/// parent's slot alive.
+static HOLDERS: [AtomicI32; 1024] = [const { AtomicI32::new(-1) }; 1024];
+
+extern "C" fn in_forked_child() {
+    FORKS.fetch_add(1, Relaxed);
+    for holder in HOLDERS.iter().filter(|holder| holder.load(Relaxed) >= 0) {
+        // SAFETY: the descriptor is ours, and `Birth` keeps the child from using it again.
+        unsafe { libc::close(holder.swap(-1, Relaxed)) };
+    }
+}
+
+/// Tells the process that made a value from a forked child that has a copy of it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Birth(u32);
+
+impl Birth {
+    pub(crate) fn now() -> Self {
+        static WATCH: Once = Once::new();
+        // SAFETY: the handler makes only calls that are safe in a forked child.
+        WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) });
+        Self(FORKS.load(Relaxed))
+    }
+
+    pub(crate) fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Relaxed)
+    }
+}
+
+/// These locks belong to the open file, not the process, so one process can be several members.
+#[derive(Debug)]
+pub(super) struct Locks {
+    file: ManuallyDrop<File>,
+    path: PathBuf,
+    birth: Birth,
+    /// The kernel does not keep apart threads that share the open file.
+    threads: Mutex<()>,
+}
+
+impl Locks {
+    fn new(path: &Path, create: bool) -> io::Result<Self> {
+        let birth = Birth::now();
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(create)
+            .mode(0o600)
+            .open(path)?;
+        let register = |it: &AtomicI32| {
+            it.compare_exchange(-1, file.as_raw_fd(), Relaxed, Relaxed)
+                .is_ok()
+        };
+        if !HOLDERS.iter().any(register) {
+            return Err(io::Error::other(
+                "this process is a member of too many fabrics",
+            ));
+        }
+        Ok(Self {
+            file: ManuallyDrop::new(file),
+            path: path.to_owned(),
+            birth,
+            threads: Mutex::new(()),
+        })
+    }
+
+    /// Opens a board. If nobody is using it, it is cleared and given to `start`.
+    pub(super) fn open(path: &Path, start: impl FnOnce(&Board)) -> io::Result<(Self, SharedBoard)> {
+        let locks = loop {
+            let locks = Self::new(path, true)?;
+            locks.wait_for_mutex()?;
+            // Its last user may have removed it while we waited.
+            if locks.file.metadata()?.nlink() > 0 {
+                break locks;
+            }
+        };
+        let is_first = locks.try_lock(IN_USE);
+        if is_first {
+            locks.file.set_len(0)?;
+        }
+        // A mapping keeps its file open, so it gets one that holds no lock.
+        let board = Mapped::shared(&File::options().read(true).write(true).open(path)?)?;
+        if is_first {
+            start(&board);
+        }
+        locks.control(libc::F_OFD_SETLK, libc::F_RDLCK as _, IN_USE)?;
+        locks.control(libc::F_OFD_SETLK, libc::F_UNLCK as _, MUTEX)?;
+        Ok((locks, Arc::new(board)))
+    }
+
+    /// Gives the kind of lock that the kernel answered with.
+    fn control(
+        &self,
+        command: libc::c_int,
+        kind: libc::c_short,
+        byte: u32,
+    ) -> io::Result<libc::c_short> {
+        if self.birth.is_inherited() {
+            return Err(io::Error::from_raw_os_error(libc::EBADF));
+        }
+        // SAFETY: all zeros is a valid `flock`.
+        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+        (lock.l_type, lock.l_whence) = (kind, libc::SEEK_SET as _);
+        (lock.l_start, lock.l_len) = (byte.into(), 1);
+        // SAFETY: the descriptor is open, and these commands take a pointer to a `flock`.
+        match unsafe { libc::fcntl(self.file.as_raw_fd(), command, &mut lock) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(lock.l_type),
+        }
+    }
+
+    fn try_lock(&self, byte: u32) -> bool {
+        self.control(libc::F_OFD_SETLK, libc::F_WRLCK as _, byte)
+            .is_ok()
+    }
+
+    fn wait_for_mutex(&self) -> io::Result<()> {
+        loop {
+            match self.control(libc::F_OFD_SETLKW, libc::F_WRLCK as _, MUTEX) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+    }
+}
+
+pub(super) fn remove_if_unused(path: &Path) {
+    drop(Locks::new(path, false));
+}
+
+impl Drop for Locks {
+    /// The last user of a board removes its file.
+    fn drop(&mut self) {
+        if self.birth.is_inherited() {
+            return;
+        }
+        let is_linked = || self.file.metadata().is_ok_and(|file| file.nlink() > 0);
+        if self.wait_for_mutex().is_ok() && self.try_lock(IN_USE) && is_linked() {
+            _ = fs::remove_file(&self.path);
+        }
+        let fd = self.file.as_raw_fd();
+        HOLDERS
+            .iter()
+            .any(|holder| holder.compare_exchange(fd, -1, Relaxed, Relaxed).is_ok());
+        // SAFETY: the file is not used after this.
+        unsafe { ManuallyDrop::drop(&mut self.file) };
+    }
+}
+
+impl Roster for Locks {
+    fn try_claim(&self, slot: Slot) -> bool {
+        self.try_lock(FIRST_SLOT + u32::from(slot))
+    }
+
+    fn is_alive(&self, slot: Slot) -> bool {
+        let found = self.control(
+            libc::F_OFD_GETLK,
+            libc::F_WRLCK as _,
+            FIRST_SLOT + u32::from(slot),
+        );
+        found.is_ok_and(|kind| kind != libc::F_UNLCK as libc::c_short)
+    }
+
+    fn exclusively(&self, work: &mut dyn FnMut()) {
+        let _threads = self.threads.lock();
+        if self.wait_for_mutex().is_ok() {
+            work();
+            _ = self.control(libc::F_OFD_SETLK, libc::F_UNLCK as _, MUTEX);
+        }
+    }
+}

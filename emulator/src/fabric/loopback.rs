@@ -1,0 +1,390 @@
+//! The link between a fabric's processes: UDP on loopback.
+//!
+//! Each packet travels in an envelope that holds its fictional addresses. Senders count on the
+//! board what they have put in a receiver's socket, and pause before its buffer would overflow.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
+
+use rustc_hash::FxHashMap;
+use socket2::SockRef;
+use softverbs_device::{Gid, GidType};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Member;
+use super::offload::{self, MOST_BYTES, MOST_SEGMENTS};
+use crate::link::{Deliver, Fill, Frame, Hop, Link, Room, Slot, deliver_checked};
+use crate::time::{MILLISECOND, Time};
+use crate::wire::Network;
+use crate::world::{ANY_PORT, PortId};
+
+const WANTED_BUFFER: usize = 4 << 20;
+
+/// More in flight than this only falls out of the processor's cache.
+const MOST_IN_FLIGHT: usize = 1 << 20;
+
+/// How many datagrams are read before their senders are answered.
+const DATAGRAMS_PER_ROUND: usize = 4;
+
+/// How often a full receiver is checked for signs of life.
+const LIVENESS_INTERVAL: Time = 10 * MILLISECOND;
+
+/// A full receiver that has read nothing for this long is taken to be stopped.
+const STUCK_AFTER: Time = 1000 * MILLISECOND;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Envelope {
+    secret: u64,
+    source: [u8; 16],
+    destination: [u8; 16],
+    /// What the sender added to the receiver's `offered`; in a batch's first envelope only.
+    charge: u32,
+    flow_label: u32,
+    length: u16,
+    /// From the start of this envelope to the start of the next.
+    stride: u16,
+    from: u16,
+    to: u16,
+    sender: u16,
+    source_port: u16,
+    /// The GID type, and [`GLOBAL`].
+    kind: u8,
+    sl: u8,
+    hop_limit: u8,
+    traffic_class: u8,
+}
+
+const ENVELOPE: usize = size_of::<Envelope>();
+const GLOBAL: u8 = 0x80;
+
+impl Envelope {
+    fn new(secret: u64, hop: &Hop, length: usize, stride: usize) -> Self {
+        let Hop {
+            network,
+            kind,
+            global,
+            sl,
+            from,
+            to,
+            sender,
+            ..
+        } = *hop;
+        let Network {
+            source,
+            destination,
+            source_port,
+            hop_limit,
+            traffic_class,
+            flow_label,
+            ..
+        } = network;
+        let (source, destination, length, stride) =
+            (source.0, destination.0, length as u16, stride as u16);
+        let kind = kind.raw() as u8 | if global { GLOBAL } else { 0 };
+        Self {
+            secret,
+            source,
+            destination,
+            charge: 0,
+            flow_label,
+            length,
+            stride,
+            from,
+            to,
+            sender,
+            source_port,
+            kind,
+            sl,
+            hop_limit,
+            traffic_class,
+        }
+    }
+
+    fn hop(&self, receiver: Slot) -> Option<Hop> {
+        let Self {
+            source_port,
+            hop_limit,
+            traffic_class,
+            flow_label,
+            sl,
+            from,
+            to,
+            sender,
+            ..
+        } = *self;
+        let (source, destination) = (Gid(self.source), Gid(self.destination));
+        let network = Network {
+            source,
+            destination,
+            source_port,
+            id: 0,
+            hop_limit,
+            traffic_class,
+            flow_label,
+        };
+        let (kind, global) = (
+            GidType::from_raw((self.kind & !GLOBAL).into())?,
+            self.kind & GLOBAL != 0,
+        );
+        Some(Hop {
+            network,
+            kind,
+            global,
+            sl,
+            from,
+            to,
+            sender,
+            receiver,
+        })
+    }
+}
+
+/// Packets for one process, evenly spaced, as segmentation offload needs them.
+struct Batch {
+    bytes: Box<[u8]>,
+    receiver: Slot,
+    stride: usize,
+    count: usize,
+    end: usize,
+}
+
+impl Batch {
+    fn takes(&self, receiver: Slot, size: usize) -> bool {
+        (1..MOST_SEGMENTS).contains(&self.count)
+            && receiver == self.receiver
+            && size <= self.stride
+            && self.count * self.stride + size <= MOST_BYTES
+    }
+}
+
+/// Since when a full receiver has read nothing.
+struct Stall {
+    taken: u64,
+    since: Time,
+    checked: Time,
+}
+
+pub(super) struct Loopback {
+    pub socket: Arc<UdpSocket>,
+    member: Arc<Member>,
+    secret: u64,
+    ports: PortId,
+    has_offload: bool,
+    batch: Batch,
+    inbox: Box<[u8]>,
+    stalls: FxHashMap<Slot, Stall>,
+}
+
+fn address_of(member: &Member, slot: Slot) -> Option<SocketAddr> {
+    let port = member.board.process(slot)?.udp_port.load(Relaxed);
+    (port != 0).then(|| (Ipv4Addr::LOCALHOST, port).into())
+}
+
+fn nudge(socket: &UdpSocket, member: &Member, slot: Slot) {
+    // A dead process's port may be another program's by now.
+    if let Some(address) = address_of(member, slot).filter(|_| member.is_alive(slot)) {
+        _ = socket.send_to(&[0], address);
+    }
+}
+
+/// Has every other process look at the board.
+pub(super) fn nudge_others(member: &Member) {
+    if let Ok(socket) = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)) {
+        member
+            .others()
+            .for_each(|slot| nudge(&socket, member, slot));
+    }
+}
+
+/// An upper bound on what a datagram takes of a socket's buffer. The kernel rounds a small one
+/// up to a power of two, and adds its bookkeeping.
+fn charge(length: usize) -> u32 {
+    (length + length.min(16 << 10) + 1024) as u32
+}
+
+impl Loopback {
+    pub(super) fn bind(member: Arc<Member>, ports: PortId) -> io::Result<Self> {
+        let socket =
+            UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).map_err(|error| match error.kind() {
+                io::ErrorKind::AddrNotAvailable => {
+                    io::Error::other("the loopback interface is down")
+                }
+                _ => error,
+            })?;
+        socket.set_nonblocking(true)?;
+        let options = SockRef::from(&socket);
+        // The system may grant less, and we go by what it granted.
+        _ = options.set_recv_buffer_size(WANTED_BUFFER);
+        _ = options.set_send_buffer_size(WANTED_BUFFER);
+        let capacity = (options.recv_buffer_size()? / 8 * 5).min(MOST_IN_FLIGHT);
+        let has_offload = offload::enable(&socket);
+        member.process().capacity.store(capacity as u32, Relaxed);
+        member
+            .process()
+            .udp_port
+            .store(socket.local_addr()?.port(), Release);
+        let buffer = || vec![0; 1 << 16].into_boxed_slice();
+        Ok(Self {
+            socket: Arc::new(socket),
+            secret: member.board.secret.load(Relaxed),
+            member,
+            ports,
+            has_offload,
+            batch: Batch {
+                bytes: buffer(),
+                receiver: 0,
+                stride: 0,
+                count: 0,
+                end: 0,
+            },
+            inbox: buffer(),
+            stalls: FxHashMap::default(),
+        })
+    }
+
+    /// Delivers the packets of one datagram, and gives what its sender charged for it.
+    fn unpack(&self, mut bytes: &[u8], deliver: Deliver<'_>) -> u64 {
+        let mut charged = 0;
+        while let Ok((envelope, rest)) = Envelope::read_from_prefix(bytes)
+            && envelope.secret == self.secret
+            && let Some(packet) = rest.get(..envelope.length.into())
+            && let Some(hop) = envelope.hop(self.member.slot)
+        {
+            charged += u64::from(envelope.charge);
+            let is_multicast = hop.to == ANY_PORT && hop.network.destination.is_multicast();
+            if hop.from < self.ports && (hop.to < self.ports || is_multicast) {
+                deliver_checked(&hop, packet, deliver);
+            }
+            bytes = bytes
+                .get(usize::from(envelope.stride).max(ENVELOPE)..)
+                .unwrap_or_default();
+        }
+        charged
+    }
+}
+
+impl Link for Loopback {
+    fn room(&mut self, receiver: Slot, now: Time) -> Room {
+        let Some(process) = self.member.board.process(receiver) else {
+            return Room::Free;
+        };
+        if self.batch.takes(receiver, self.batch.stride) {
+            return Room::Free;
+        }
+        let (taken, is_batched) = (
+            process.taken(),
+            self.batch.count > 0 && self.batch.receiver == receiver,
+        );
+        let queued = process.offered().saturating_sub(taken)
+            + if is_batched { self.batch.end as u64 } else { 0 };
+        if queued == 0 || queued + MOST_BYTES as u64 <= process.capacity.load(Relaxed).into() {
+            return Room::Free;
+        }
+        let fresh = || Stall {
+            taken,
+            since: now,
+            checked: now,
+        };
+        let stall = self.stalls.entry(receiver).or_insert_with(fresh);
+        if stall.taken != taken {
+            *stall = fresh();
+        }
+        if now.saturating_sub(stall.checked) >= LIVENESS_INTERVAL {
+            let is_first_check = std::mem::replace(&mut stall.checked, now) == stall.since;
+            if !self.member.is_alive(receiver) {
+                self.member.bury_the_dead();
+                return Room::Free;
+            }
+            if is_first_check {
+                // What fills it may be the charge of a sender that died before it sent.
+                nudge(&self.socket, &self.member, receiver);
+            }
+        }
+        if now.saturating_sub(stall.since) >= STUCK_AFTER {
+            Room::Stuck
+        } else {
+            Room::Full
+        }
+    }
+
+    fn send(&mut self, frame: &Frame<'_>, _now: Time, fill: Fill<'_>) -> bool {
+        if frame.lost.is_some() {
+            return true;
+        }
+        let (length, receiver) = (frame.length(), frame.hop.receiver);
+        if !self.batch.takes(receiver, ENVELOPE + length) {
+            self.flush();
+            // With room for the longest headers, so that one message can follow another.
+            (self.batch.receiver, self.batch.stride) =
+                (receiver, (ENVELOPE + length + 20).next_multiple_of(64));
+        }
+        let batch = &mut self.batch;
+        let start = batch.count * batch.stride;
+        let (envelope, packet) =
+            batch.bytes[start..start + ENVELOPE + length].split_at_mut(ENVELOPE);
+        envelope.copy_from_slice(
+            Envelope::new(self.secret, &frame.hop, length, batch.stride).as_bytes(),
+        );
+        let written = frame.write(packet, fill);
+        if written {
+            (batch.count, batch.end) = (batch.count + 1, start + ENVELOPE + length);
+        }
+        written
+    }
+
+    fn flush(&mut self) {
+        let batch = &mut self.batch;
+        let count = std::mem::take(&mut batch.count);
+        if count == 0 {
+            return;
+        }
+        let Some((process, to)) = self
+            .member
+            .board
+            .process(batch.receiver)
+            .zip(address_of(&self.member, batch.receiver))
+        else {
+            return;
+        };
+        let (bytes, charge) = (&mut batch.bytes[..batch.end], charge(batch.end));
+        bytes[std::mem::offset_of!(Envelope, charge)..][..4].copy_from_slice(charge.as_bytes());
+        // Before the send, so that nothing is ever in the socket without being counted.
+        process.offered.fetch_add(charge.into(), AcqRel);
+        if count > 1 && self.has_offload {
+            match offload::send_segments(&self.socket, to, bytes, batch.stride as u16) {
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => self.has_offload = false,
+                _ => return,
+            }
+        }
+        // The envelopes tell the packets apart, so they can also travel as one datagram.
+        _ = self.socket.send_to(bytes, to);
+    }
+
+    fn receive(&mut self, _now: Time, deliver: Deliver<'_>) -> bool {
+        for _ in 0..DATAGRAMS_PER_ROUND {
+            let process = self.member.process();
+            let (offered, taken) = (process.offered(), process.taken());
+            let Ok(length) = self.socket.recv(&mut self.inbox) else {
+                // Whatever else was charged was lost, or is only just on its way.
+                if taken != offered {
+                    process.taken.store(offered, Release);
+                }
+                return false;
+            };
+            let taken = taken + self.unpack(&self.inbox[..length], deliver);
+            let offered = process.offered();
+            process.taken.store(taken.min(offered), Release);
+            if taken >= offered {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn nudge(&mut self, process: Slot) {
+        nudge(&self.socket, &self.member, process);
+    }
+}

@@ -1,0 +1,198 @@
+//! An emulated network among real processes.
+
+mod board;
+mod launch;
+mod locks;
+mod loopback;
+mod member;
+mod offload;
+mod progress;
+mod runtime;
+mod site;
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use softverbs_device::fiction;
+
+pub(crate) use board::{Board, Quota, slot_of};
+pub(crate) use launch::join_enclosing_run;
+pub(crate) use locks::Birth;
+pub(crate) use member::{Member, Roster};
+pub(crate) use runtime::random;
+pub use runtime::runtime_dir;
+
+use crate::link::Capture;
+use crate::memory::Mapped;
+use crate::report::Journal;
+use crate::time::monotonic;
+use crate::{EmulatedHost, Report, Rule, Scenario, ScenarioError};
+use launch::{Launch, Planned};
+use runtime::RunFolder;
+
+/// Why a fabric could not be opened or joined.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum FabricError {
+    /// A host or a rule does not fit the scenario.
+    #[error(transparent)]
+    Scenario(#[from] ScenarioError),
+    /// A file or a socket failed.
+    #[error("cannot {action}: {error}")]
+    #[non_exhaustive]
+    Io {
+        /// What was being done.
+        action: String,
+        /// What the system said.
+        error: io::Error,
+    },
+    /// The options ask for what a fabric cannot do.
+    #[error("{0}")]
+    Unsupported(String),
+}
+
+/// For `map_err`: names what was being done to a file.
+fn cannot(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> FabricError {
+    move |error| FabricError::Io {
+        action: format!("{verb} {}", path.display()),
+        error,
+    }
+}
+
+/// What a [`Fabric`] is to be. Inside another, each `None` stands for that one's choice.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct FabricOptions {
+    /// The hosts; by default the scenario `default`.
+    pub scenario: Option<Scenario>,
+    /// The host that child processes are on; by default the first.
+    pub host: Option<String>,
+    /// Rules for this process and its children, besides the scenario's.
+    pub faults: Vec<Rule>,
+    /// Fixes each rule's decisions; by default 0.
+    pub seed: Option<u64>,
+    /// Keeps this fabric apart from others of the same scenario.
+    pub name: Option<String>,
+    /// Sends bare RoCEv2 on this real interface, with its addresses.
+    pub interface: Option<String>,
+    /// Takes the liberties that hardware may take, and looks for misuse.
+    pub strict: bool,
+    /// Writes every packet to this pcapng file.
+    pub pcap: Option<PathBuf>,
+}
+
+/// An emulated network that real processes share, over UDP on loopback and with no daemon.
+///
+/// Fabrics that one user opens with the same scenario and name are one network. Each keeps its
+/// own report, of its hosts and of the processes that were given its environment.
+#[derive(Debug)]
+pub struct Fabric {
+    planned: Planned,
+    /// Keeps the network's state alive between its processes.
+    member: Member,
+    journal: Mapped<Journal>,
+    folder: RunFolder,
+}
+
+impl Fabric {
+    /// Starts the network, or joins it if it is running.
+    pub fn open(options: FabricOptions) -> Result<Self, FabricError> {
+        let folder = RunFolder::create()?;
+        let mut planned = Launch::plan(&options)?;
+        let faults = options
+            .faults
+            .iter()
+            .map(|rule| planned.world.scenario.check(rule));
+        let faults = faults.collect::<Result<Vec<_>, _>>()?;
+        launch::refuse_holds(faults.iter().chain(&planned.world.scenario.faults))?;
+        if let Some(path) = &options.pcap {
+            let path = std::path::absolute(path).map_err(cannot("create", path))?;
+            Capture::create(&path).map_err(cannot("create", &path))?;
+            planned.launch.captures.push(path);
+        }
+        let journal = folder.journal()?;
+        planned.launch.journals.push(folder.journal_path());
+
+        let member = planned.join(planned.launch.host)?;
+        let (since, inherited) = (monotonic(), planned.launch.faults.len());
+        planned.launch.faults.extend(
+            faults
+                .iter()
+                .map(|rule| (rule.to_string(), since, member.slot)),
+        );
+        let fabric = Self {
+            planned,
+            member,
+            journal,
+            folder,
+        };
+        let own = fabric.planned.launch.brought()?.split_off(inherited);
+        let changes: Vec<_> = own
+            .iter()
+            .flat_map(|it| it.scheduled(&fabric.planned.world))
+            .collect();
+        if !changes.is_empty() {
+            if !fabric.member.publish(changes.into_iter()) {
+                return Err(launch::too_many_changes());
+            }
+            loopback::nudge_others(&fabric.member);
+        }
+        fabric.folder.write_launch(&fabric.planned.launch)?;
+        Ok(fabric)
+    }
+
+    /// The scenario in force.
+    pub fn scenario(&self) -> &Scenario {
+        &self.planned.world.scenario
+    }
+
+    /// The name of the host that [`Fabric::environment`] puts a process on.
+    pub fn home(&self) -> &str {
+        &self.scenario().hosts[self.planned.launch.host].name
+    }
+
+    /// A new member of the network on this host, inside the present process.
+    pub fn host(&self, name: &str) -> Result<EmulatedHost, FabricError> {
+        Ok(EmulatedHost {
+            node: self.planned.node(self.scenario().host_index(name)?)?,
+        })
+    }
+
+    /// The variables that put a child process on the network, for as long as this value lives.
+    pub fn environment(&self) -> Vec<(&'static str, OsString)> {
+        let facts = self.planned.fiction(self.planned.launch.host, &self.member);
+        let facts = serde_json::to_string(&facts).expect("a fiction is plain data");
+        vec![
+            (launch::VARIABLE, self.folder.launch_path().into()),
+            (fiction::VARIABLE, facts.into()),
+        ]
+    }
+
+    /// What has happened so far, in processes that have ended or crashed too.
+    pub fn report(&self) -> Report {
+        self.journal.report()
+    }
+}
+
+impl Drop for Fabric {
+    fn drop(&mut self) {
+        if self.folder.birth.is_inherited() {
+            return;
+        }
+        let version = || {
+            self.member
+                .board
+                .changes_version
+                .load(std::sync::atomic::Ordering::Acquire)
+        };
+        let before = version();
+        self.member.leave();
+        if version() != before {
+            loopback::nudge_others(&self.member);
+        }
+    }
+}
+
+type SharedBoard = Arc<Mapped<Board>>;

@@ -1,0 +1,171 @@
+//! The thread that drives a node while its program does not.
+//!
+//! It never spins. While the program polls, it naps and leaves the socket alone, since being woken
+//! for packets that the program takes anyway would cost a core.
+#![allow(unsafe_code, reason = "std cannot block signals")]
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+use std::{io, mem, ptr, thread};
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::node::Node;
+use crate::time::{MICROSECOND, MILLISECOND, NEVER, Time, monotonic};
+
+const NAP: Time = MILLISECOND;
+
+/// A program that polled this recently is taken to be polling still.
+const POLLING_GAP: Time = 50 * MICROSECOND;
+
+/// A program that polls between its looks at memory is not fast enough for a peer's WRITEs. When
+/// the thread is first to one, it watches the socket for this many more wake-ups, polls or not.
+const EAGER_TURNS: u32 = 6;
+
+#[derive(Debug)]
+pub(super) struct Progress {
+    last_poll: AtomicU64,
+    /// When the thread wakes by itself; 0 while it is awake or about to be.
+    wakes_at: AtomicU64,
+    watches_socket: AtomicBool,
+    is_stopped: AtomicBool,
+    bell: UnixDatagram,
+    ear: UnixDatagram,
+}
+
+impl Progress {
+    pub(super) fn start(
+        node: Weak<Node>,
+        sockets: Vec<Arc<dyn AsFd + Send + Sync>>,
+    ) -> io::Result<Arc<Self>> {
+        let (bell, ear) = UnixDatagram::pair()?;
+        bell.set_nonblocking(true)?;
+        ear.set_nonblocking(true)?;
+        let (last_poll, wakes_at, is_stopped) = Default::default();
+        let progress = Arc::new(Self {
+            last_poll,
+            wakes_at,
+            watches_socket: true.into(),
+            is_stopped,
+            bell,
+            ear,
+        });
+        let shared = progress.clone();
+        spawn_without_signals("softverbs", move || shared.run(&node, &sockets))?;
+        Ok(progress)
+    }
+
+    pub(super) fn polled(&self, now: Time) {
+        self.last_poll.store(now, Relaxed);
+    }
+
+    /// Called with the node's lock held, as is the thread's planning of its sleep.
+    pub(super) fn schedule(&self, deadline: Time, is_waiting: bool) {
+        if deadline < self.wakes_at.load(Relaxed)
+            || is_waiting && !self.watches_socket.load(Relaxed)
+        {
+            self.mark_awake();
+            _ = self.bell.send(&[0]);
+        }
+    }
+
+    pub(super) fn stop(&self) {
+        self.is_stopped.store(true, Relaxed);
+        _ = self.bell.send(&[0]);
+    }
+
+    fn mark_awake(&self) {
+        self.wakes_at.store(0, Relaxed);
+        self.watches_socket.store(true, Relaxed);
+    }
+
+    fn program_is_polling(&self, now: Time) -> bool {
+        now.saturating_sub(self.last_poll.load(Relaxed)) < POLLING_GAP
+    }
+
+    /// Drives the node once. Gives the time to sleep until, and whether to watch the socket.
+    fn turn(&self, node: &Node, eager_turns: &mut u32) -> Option<(Time, bool)> {
+        let mut state = node.enter()?;
+        self.mark_awake();
+        let one_sided = state.engine.nic.one_sided_packets;
+        state.drive();
+        state.transmit();
+        let nic = &state.engine.nic;
+        *eager_turns = if nic.one_sided_packets == one_sided {
+            eager_turns.saturating_sub(1)
+        } else {
+            EAGER_TURNS
+        };
+        if nic.armed_queues == 0 && *eager_turns == 0 && self.program_is_polling(nic.now) {
+            self.watches_socket.store(false, Relaxed);
+            return Some((nic.now + NAP, false));
+        }
+        self.wakes_at.store(state.deadline(), Relaxed);
+        Some((state.deadline(), true))
+    }
+
+    fn run(&self, node: &Weak<Node>, sockets: &[Arc<dyn AsFd + Send + Sync>]) {
+        let descriptors = [self.ear.as_fd()]
+            .into_iter()
+            .chain(sockets.iter().map(|it| it.as_fd()));
+        let mut watched: Vec<_> = descriptors
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .collect();
+        let mut eager_turns = 0;
+        while !self.is_stopped.load(Relaxed) {
+            let now = monotonic();
+            let plan = if !self.watches_socket.load(Relaxed) && self.program_is_polling(now) {
+                Some((now + NAP, false))
+            } else {
+                node.upgrade()
+                    .and_then(|node| self.turn(&node, &mut eager_turns))
+            };
+            let Some((until, watches_socket)) = plan else {
+                return;
+            };
+            let timeout = Duration::from_nanos(until.saturating_sub(monotonic()))
+                .try_into()
+                .ok();
+            let count = if watches_socket { watched.len() } else { 1 };
+            _ = poll(
+                &mut watched[..count],
+                timeout.filter(|_| until != NEVER).as_ref(),
+            );
+            // A program that closes every descriptor takes ours with them.
+            if watched[..count]
+                .iter()
+                .any(|fd| fd.revents().contains(PollFlags::NVAL))
+            {
+                return;
+            }
+            if !watched[0].revents().is_empty() {
+                _ = self.ear.recv(&mut [0]);
+            }
+        }
+    }
+}
+
+/// Starts a thread that the program's signals never land on. Faults stay unblocked, since the
+/// guarded copies rely on them.
+pub(crate) fn spawn_without_signals(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
+    // SAFETY: all zeros is a valid `sigset_t`, and each call gets pointers to live ones.
+    let previous = unsafe {
+        let (mut blocked, mut previous) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut blocked);
+        libc::sigdelset(&mut blocked, libc::SIGSEGV);
+        libc::sigdelset(&mut blocked, libc::SIGBUS);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &blocked, &mut previous);
+        previous
+    };
+    let spawned = thread::Builder::new().name(name.to_owned()).spawn(work);
+    // SAFETY: `previous` is the mask that the call above filled in.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &previous, ptr::null_mut()) };
+    spawned.map(drop)
+}

@@ -1,0 +1,145 @@
+//! A link that writes what passes to pcapng files.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use pcap_file::DataLink;
+use pcap_file::pcapng::PcapNgWriter;
+use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
+use pcap_file::pcapng::blocks::interface_description::{
+    InterfaceDescriptionBlock, InterfaceDescriptionOption,
+};
+
+use super::{Deliver, Fill, Frame, Hop, Link, Room, Slot, copy_of};
+use crate::time::{Time, monotonic};
+use crate::world::ANY_PORT;
+
+/// Appends packets to the captures of the enclosing runs. Each packet is one write, so that
+/// processes can share a file.
+pub(crate) struct Capture {
+    files: Vec<File>,
+    encoder: PcapNgWriter<Vec<u8>>,
+    /// The time of day when the monotonic clock read 0.
+    origin: Duration,
+}
+
+/// An encoder that has written the start of a file.
+fn encoder() -> io::Result<PcapNgWriter<Vec<u8>>> {
+    let mut encoder = PcapNgWriter::new(Vec::new()).map_err(io::Error::other)?;
+    let options = vec![InterfaceDescriptionOption::IfTsResol(9)];
+    let interface = InterfaceDescriptionBlock {
+        linktype: DataLink::ETHERNET,
+        snaplen: 0,
+        options,
+    };
+    encoder
+        .write_pcapng_block(interface)
+        .map_err(io::Error::other)?;
+    Ok(encoder)
+}
+
+impl Capture {
+    /// Starts a capture with no packets.
+    pub(crate) fn create(path: &Path) -> io::Result<()> {
+        std::fs::write(path, encoder()?.into_inner())
+    }
+
+    pub(crate) fn open(paths: &[impl AsRef<Path>]) -> io::Result<Self> {
+        let files = paths
+            .iter()
+            .map(|path| File::options().append(true).open(path));
+        let today = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let origin = today.saturating_sub(Duration::from_nanos(monotonic()));
+        Ok(Self {
+            files: files.collect::<io::Result<_>>()?,
+            encoder: encoder()?,
+            origin,
+        })
+    }
+
+    fn record(&mut self, hop: &Hop, packet: &[u8], now: Time, comment: Option<String>) {
+        let mac = |port: u16| [[0x02, 0], [0, 0], port.wrapping_add(1).to_be_bytes()].concat();
+        let ethertype: u16 = if hop.network.is_ipv4() {
+            0x0800
+        } else {
+            0x86dd
+        };
+        let network = hop.network.encode(packet.len());
+        let data = [
+            &mac(hop.to),
+            &mac(hop.from),
+            &ethertype.to_be_bytes()[..],
+            &network,
+            packet,
+        ];
+        let data = data.concat();
+        let block = EnhancedPacketBlock {
+            interface_id: 0,
+            timestamp: self.origin + Duration::from_nanos(now),
+            original_len: data.len() as u32,
+            data: Cow::Owned(data),
+            options: Vec::from_iter(comment.map(|it| EnhancedPacketOption::Comment(it.into()))),
+        };
+        self.encoder.get_mut().clear();
+        if self.encoder.write_pcapng_block(block).is_ok() {
+            let bytes = self.encoder.get_ref();
+            self.files.retain(|mut file| {
+                let written = file.write_all(bytes);
+                written
+                    .inspect_err(|error| eprintln!("softverbs: capture stopped: {error}"))
+                    .is_ok()
+            });
+        }
+    }
+}
+
+pub(crate) struct Captured {
+    pub capture: Capture,
+    pub inner: Box<dyn Link>,
+}
+
+impl Link for Captured {
+    fn room(&mut self, receiver: Slot, now: Time) -> Room {
+        self.inner.room(receiver, now)
+    }
+
+    fn send(&mut self, frame: &Frame<'_>, now: Time, fill: Fill<'_>) -> bool {
+        let mut payload = vec![0; frame.payload_length];
+        if !fill(&mut payload) {
+            return false;
+        }
+        let mut packet = vec![0; frame.length()];
+        frame.write(&mut packet, &mut copy_of(&payload));
+        let cause = frame
+            .lost
+            .or(frame.corrupt_bit.map(|_| "a rule corrupted it"));
+        self.capture.record(
+            &frame.hop,
+            &packet,
+            now,
+            cause.map(|it| format!("dropped: {it}")),
+        );
+        self.inner.send(frame, now, &mut copy_of(&payload))
+    }
+
+    fn flush(&mut self) {
+        self.inner.flush();
+    }
+
+    fn receive(&mut self, now: Time, deliver: Deliver<'_>) -> bool {
+        self.inner.receive(now, &mut |hop, packet| {
+            // A packet from an emulated port was captured when it was sent.
+            if let (ANY_PORT, Ok(packet)) = (hop.from, packet) {
+                self.capture.record(hop, packet, now, None);
+            }
+            deliver(hop, packet);
+        })
+    }
+
+    fn nudge(&mut self, process: Slot) {
+        self.inner.nudge(process);
+    }
+}

@@ -1,0 +1,198 @@
+//! Access that survives a fault, at no cost while there is none.
+//!
+//! The two routines below are leaves that keep nothing on the stack. When one of them faults, the
+//! signal handler resumes at a third that returns false to their caller. Any other fault goes to
+//! the handler that was there before.
+
+use std::arch::naked_asm;
+use std::ffi::{c_int, c_void};
+use std::sync::{Once, OnceLock};
+use std::{mem, ptr};
+
+use super::Unmapped;
+
+/// No routine's code is longer than this, and each is padded by as much, so that no other
+/// function starts within this distance of its start.
+const ROUTINE_BYTES: usize = 128;
+
+macro_rules! routine {
+    (fn $name:ident($($argument:ident: $kind:ty),*) x86_64 $x86:literal aarch64 $arm:literal) => {
+        #[unsafe(naked)]
+        unsafe extern "C" fn $name($($argument: $kind),*) -> bool {
+            #[cfg(target_arch = "x86_64")]
+            naked_asm!($x86, ".skip {}", const ROUTINE_BYTES);
+            #[cfg(target_arch = "aarch64")]
+            naked_asm!($arm, ".skip {}", const ROUTINE_BYTES);
+        }
+    };
+}
+
+routine! {
+    fn try_copy(to: *mut u8, from: *const u8, length: usize)
+    x86_64 "
+    2:  cmp rdx, 64
+        jb 3f
+        movups xmm0, [rsi]
+        movups xmm1, [rsi + 16]
+        movups xmm2, [rsi + 32]
+        movups xmm3, [rsi + 48]
+        movups [rdi], xmm0
+        movups [rdi + 16], xmm1
+        movups [rdi + 32], xmm2
+        movups [rdi + 48], xmm3
+        add rsi, 64
+        add rdi, 64
+        sub rdx, 64
+        jmp 2b
+    3:  cmp rdx, 8
+        jb 4f
+        movsq
+        sub rdx, 8
+        jmp 3b
+    4:  test rdx, rdx
+        jz 5f
+        movsb
+        dec rdx
+        jmp 4b
+    5:  mov eax, 1
+        ret"
+    aarch64 "
+    2:  cmp x2, 40
+        b.lo 3f
+        ldp q0, q1, [x1], 32
+        stp q0, q1, [x0], 32
+        sub x2, x2, 32
+        b 2b
+    3:  cmp x2, 8
+        b.lo 4f
+        ldr x3, [x1], 8
+        dmb ishst
+        str x3, [x0], 8
+        sub x2, x2, 8
+        b 3b
+    4:  cbz x2, 5f
+        ldrb w3, [x1], 1
+        dmb ishst
+        strb w3, [x0], 1
+        sub x2, x2, 1
+        b 4b
+    5:  mov w0, 1
+        ret"
+}
+
+routine! {
+    fn try_compare_swap(word: *mut u64, old: u64, new: u64, found: *mut u64)
+    x86_64 "
+        mov rax, rsi
+        lock cmpxchg [rdi], rdx
+        mov [rcx], rax
+        mov eax, 1
+        ret"
+    aarch64 "
+    2:  ldaxr x4, [x0]
+        cmp x4, x1
+        csel x5, x2, x4, eq
+        stlxr w6, x5, [x0]
+        cbnz w6, 2b
+        str x4, [x3]
+        mov w0, 1
+        ret"
+}
+
+routine! {
+    fn give_up()
+    x86_64 "xor eax, eax; ret"
+    aarch64 "mov w0, 0; ret"
+}
+
+const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
+static PREVIOUS: [OnceLock<libc::sigaction>; 2] = [OnceLock::new(), OnceLock::new()];
+
+/// Installs the handler, the first time that memory is lent.
+pub(super) fn prepare() {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        for (signal, previous) in SIGNALS.into_iter().zip(&PREVIOUS) {
+            // SAFETY: all zeros is a valid `sigaction`, and `on_fault` has the SA_SIGINFO type.
+            unsafe {
+                let mut action: libc::sigaction = mem::zeroed();
+                libc::sigaction(signal, ptr::null(), &mut action);
+                previous.get_or_init(|| action);
+                action.sa_sigaction = on_fault as *const () as usize;
+                action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+                libc::sigaction(signal, &action, ptr::null_mut());
+            }
+        }
+    });
+}
+
+extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel passes the interrupted thread's context and the signal's details.
+    let (machine, was_sent) = unsafe {
+        (
+            &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext,
+            (*info).si_code <= 0,
+        )
+    };
+    #[cfg(target_arch = "x86_64")]
+    let counter = &mut machine.gregs[libc::REG_RIP as usize];
+    #[cfg(target_arch = "aarch64")]
+    let counter = &mut machine.pc;
+
+    let within = |start: *const ()| (*counter as usize).wrapping_sub(start.addr()) < ROUTINE_BYTES;
+    if !was_sent && (within(try_copy as *const ()) || within(try_compare_swap as *const ())) {
+        *counter = (give_up as *const ()).addr() as _;
+        return;
+    }
+    let Some(previous) = PREVIOUS[usize::from(signal == SIGNALS[1])].get() else {
+        return;
+    };
+    let is_function = ![libc::SIG_DFL, libc::SIG_IGN].contains(&previous.sa_sigaction);
+    // SAFETY: the previous handler is called with the type that its flags declare; `sigaction`
+    // and `raise` may be called in a handler.
+    unsafe {
+        if !is_function || previous.sa_flags & libc::SA_RESETHAND != 0 {
+            // A true fault happens again on return, and then meets the previous disposition.
+            libc::sigaction(signal, previous, ptr::null_mut());
+            if was_sent {
+                libc::raise(signal);
+            }
+        } else if previous.sa_flags & libc::SA_SIGINFO != 0 {
+            type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+            mem::transmute::<usize, Handler>(previous.sa_sigaction)(signal, info, context);
+        } else {
+            mem::transmute::<usize, extern "C" fn(c_int)>(previous.sa_sigaction)(signal);
+        }
+    }
+}
+
+pub(super) fn populate(start: u64, size: u64, writable: bool) -> bool {
+    let advice = if writable {
+        libc::MADV_POPULATE_WRITE
+    } else {
+        libc::MADV_POPULATE_READ
+    };
+    // SAFETY: this advice changes no contents, and the kernel checks the range.
+    unsafe {
+        libc::madvise(
+            ptr::without_provenance_mut(start as usize),
+            size as usize,
+            advice,
+        ) == 0
+    }
+}
+
+pub(super) unsafe fn copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), Unmapped> {
+    // SAFETY: the caller may touch whatever is mapped in both ranges.
+    unsafe { try_copy(to, from, length) }
+        .then_some(())
+        .ok_or(Unmapped)
+}
+
+pub(super) unsafe fn compare_swap(word: *mut u64, old: u64, new: u64) -> Result<u64, Unmapped> {
+    let mut found = 0;
+    // SAFETY: the caller may touch the word if it is mapped, and has aligned it.
+    unsafe { try_compare_swap(word, old, new, &mut found) }
+        .then_some(found)
+        .ok_or(Unmapped)
+}

@@ -1,0 +1,155 @@
+//! The program's memory, as a NIC reaches it.
+//!
+//! We cannot pin pages, so a region may be gone by the time that a packet needs it. Every access
+//! is therefore one that can fail.
+#![allow(
+    unsafe_code,
+    reason = "reads and writes the memory that programs register"
+)]
+
+#[cfg(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
+#[path = "guarded.rs"]
+mod access;
+#[cfg(not(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+#[path = "unguarded.rs"]
+mod access;
+mod mapped;
+
+pub(crate) use mapped::{Mapped, Text};
+
+/// The memory is not mapped, or not with the rights needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Unmapped;
+
+/// Memory that the program has lent to the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lent {
+    start: u64,
+    length: u64,
+}
+
+impl Lent {
+    /// # Safety
+    ///
+    /// For as long as this value or a part of it is used, whatever is mapped there must be the
+    /// device's to read and write, as the `unsafe` methods of `Device` have their callers promise.
+    pub(crate) unsafe fn new(start: u64, length: u64) -> Self {
+        access::prepare();
+        Self { start, length }
+    }
+
+    pub(crate) fn length(self) -> u64 {
+        self.length
+    }
+
+    pub(crate) fn part(self, offset: u64, length: u64) -> Option<Self> {
+        let start = self.start.checked_add(offset)?;
+        (offset.checked_add(length)? <= self.length).then_some(Self { start, length })
+    }
+
+    /// The whole pages that it touches, as their start and their size in bytes.
+    pub(crate) fn pages(self) -> (u64, u64) {
+        let page = rustix::param::page_size() as u64;
+        let first = self.start / page * page;
+        let end = self
+            .start
+            .saturating_add(self.length)
+            .checked_next_multiple_of(page);
+        (
+            first,
+            if self.length == 0 {
+                0
+            } else {
+                end.unwrap_or(u64::MAX) - first
+            },
+        )
+    }
+
+    fn pointer(self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.start as usize)
+    }
+
+    /// Faults every page in, as pinning would.
+    pub(crate) fn populate(self, writable: bool) -> Result<(), Unmapped> {
+        let (first, size) = self.pages();
+        if size == 0 || access::populate(first, size, writable) {
+            return Ok(());
+        }
+        // The kernel may only be too old to do it for us.
+        (0..size)
+            .step_by(rustix::param::page_size())
+            .try_for_each(|offset| {
+                let word = Self {
+                    start: first + offset,
+                    length: 8,
+                };
+                if writable {
+                    word.compare_swap(0, 0).map(drop)
+                } else {
+                    word.read(&mut [0; 8])
+                }
+            })
+    }
+
+    pub(crate) fn read(self, into: &mut [u8]) -> Result<(), Unmapped> {
+        assert_eq!(into.len() as u64, self.length);
+        // SAFETY: the source is lent to us, and both sides have this length.
+        unsafe { access::copy(into.as_mut_ptr(), self.pointer(), into.len()) }
+    }
+
+    /// Stores in ascending order, since programs watch a buffer's last byte for its arrival.
+    pub(crate) fn write(self, from: &[u8]) -> Result<(), Unmapped> {
+        assert_eq!(from.len() as u64, self.length);
+        // SAFETY: the destination is lent to us, and both sides have this length.
+        unsafe { access::copy(self.pointer(), from.as_ptr(), from.len()) }
+    }
+
+    pub(crate) fn is_aligned_word(self) -> bool {
+        self.length == 8 && self.start.is_multiple_of(8)
+    }
+
+    /// Gives what the word held.
+    pub(crate) fn compare_swap(self, compare: u64, swap: u64) -> Result<u64, Unmapped> {
+        assert!(self.is_aligned_word());
+        // SAFETY: the word is lent to us, and aligned.
+        unsafe { access::compare_swap(self.pointer().cast(), compare, swap) }
+    }
+
+    /// Gives what the word held.
+    pub(crate) fn fetch_add(self, add: u64) -> Result<u64, Unmapped> {
+        let mut guess = 0;
+        loop {
+            match self.compare_swap(guess, guess.wrapping_add(add))? {
+                found if found == guess => return Ok(found),
+                found => guess = found,
+            }
+        }
+    }
+}
+
+/// Memory that the emulator owns and lends to itself: a NIC's own.
+#[derive(Debug)]
+pub(crate) struct Owned(memmap2::MmapRaw);
+
+impl Owned {
+    pub(crate) fn new(length: usize) -> std::io::Result<Self> {
+        Ok(Self(memmap2::MmapMut::map_anon(length)?.into()))
+    }
+
+    /// The engine frees the memory only once no region holds a part of this.
+    pub(crate) fn lend(&self) -> Lent {
+        // SAFETY: the mapping is ours, and is only ever reached through these loans.
+        unsafe {
+            Lent::new(
+                self.0.as_mut_ptr().expose_provenance() as u64,
+                self.0.len() as u64,
+            )
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The record that every process of a run writes to as it goes, so that a crash loses nothing.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use zerocopy::FromBytes;
+
+use super::{Finding, FindingKind, Report};
+use crate::fault::CALLS;
+use crate::memory::Text;
+
+const REPORT_VERSION: u32 = 1;
+
+/// Each kind has its own entries, so that a flood of one cannot hide another.
+const FINDINGS_PER_KIND: usize = 64;
+
+/// What one process has counted since it last told the journal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tally {
+    pub bytes_sent: u64,
+    pub packets_sent: u64,
+    pub retransmits: u64,
+    pub completions: u64,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub(crate) struct Journal {
+    /// Spread out, so that busy processes do not fight over a cache line.
+    counters: [Counters; 16],
+    faults_fired: AtomicU64,
+    findings_seen: AtomicU64,
+    calls: [AtomicU64; CALLS.len()],
+    findings: [[Entry; FINDINGS_PER_KIND]; FindingKind::ALL.len()],
+}
+
+#[derive(FromBytes)]
+#[repr(C, align(128))]
+struct Counters {
+    bytes_sent: AtomicU64,
+    packets_sent: AtomicU64,
+    retransmits: AtomicU64,
+    most_completions: AtomicU64,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Entry {
+    /// Of the message; 0 while the entry is free.
+    fingerprint: AtomicU64,
+    order: AtomicU64,
+    count: AtomicU64,
+    message: Text,
+}
+
+/// Messages that differ only in their hexadecimal numbers (QPs, keys, work requests) are repeats.
+fn fingerprint(message: &str) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for (index, part) in message.split("0x").enumerate() {
+        part.trim_start_matches(|c: char| index > 0 && c.is_ascii_hexdigit())
+            .hash(&mut hasher);
+    }
+    hasher.finish() | 1
+}
+
+impl Journal {
+    pub(super) fn add(&self, process: u16, tally: Tally, all_completions: u64) {
+        let counters = &self.counters[usize::from(process) % self.counters.len()];
+        counters.bytes_sent.fetch_add(tally.bytes_sent, Relaxed);
+        counters.packets_sent.fetch_add(tally.packets_sent, Relaxed);
+        counters.retransmits.fetch_add(tally.retransmits, Relaxed);
+        counters
+            .most_completions
+            .fetch_max(all_completions, Relaxed);
+    }
+
+    pub(super) fn count_fault(&self) {
+        self.faults_fired.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn count_call(&self, call: usize, times: u64) {
+        self.calls[call].fetch_max(times, Relaxed);
+    }
+
+    pub(super) fn note(&self, kind: FindingKind, message: &str) {
+        let fingerprint = fingerprint(message);
+        for (index, entry) in self.findings[kind as usize].iter().enumerate() {
+            let is_last = index == FINDINGS_PER_KIND - 1;
+            match entry
+                .fingerprint
+                .compare_exchange(0, fingerprint, Relaxed, Relaxed)
+            {
+                Ok(_) => {
+                    entry
+                        .order
+                        .store(self.findings_seen.fetch_add(1, Relaxed), Relaxed);
+                    let overflow = "more of this kind, with other causes than those listed";
+                    entry
+                        .message
+                        .store(if is_last { overflow } else { message });
+                }
+                Err(other) if other == fingerprint || is_last => {}
+                Err(_) => continue,
+            }
+            entry.count.fetch_add(1, Relaxed);
+            return;
+        }
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        let all = |field: fn(&Counters) -> &AtomicU64| {
+            self.counters
+                .iter()
+                .map(move |counters| field(counters).load(Relaxed))
+        };
+        let mut findings = Vec::new();
+        for (&kind, entries) in FindingKind::ALL.iter().zip(&self.findings) {
+            for entry in entries
+                .iter()
+                .take_while(|entry| entry.fingerprint.load(Relaxed) != 0)
+            {
+                let (message, count) = (entry.message.load(), entry.count.load(Relaxed));
+                if count > 0 {
+                    findings.push((
+                        entry.order.load(Relaxed),
+                        Finding {
+                            kind,
+                            message,
+                            count,
+                        },
+                    ));
+                }
+            }
+        }
+        findings.sort_by_key(|(order, _)| *order);
+        let calls = CALLS
+            .iter()
+            .zip(&self.calls)
+            .map(|(name, times)| (name, times.load(Relaxed)));
+        let calls = calls.filter(|&(_, times)| times > 0);
+        Report {
+            version: REPORT_VERSION,
+            bytes_sent: all(|it| &it.bytes_sent).sum(),
+            packets_sent: all(|it| &it.packets_sent).sum(),
+            retransmits: all(|it| &it.retransmits).sum(),
+            faults_fired: self.faults_fired.load(Relaxed),
+            findings: findings.into_iter().map(|(_, finding)| finding).collect(),
+            calls: calls
+                .map(|(name, times)| (name.to_string(), times))
+                .collect(),
+            completions: all(|it| &it.most_completions).max().unwrap_or(0),
+        }
+    }
+}

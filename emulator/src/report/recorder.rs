@@ -1,0 +1,90 @@
+//! One process's way into the journals above it, and into a simulation's trace.
+
+use std::fmt::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::{FindingKind, Journal, Tally};
+use crate::Rule;
+use crate::fault::CALLS;
+use crate::memory::Mapped;
+use crate::time::Time;
+
+/// What only a simulation keeps.
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    pub trace: Option<String>,
+    pub fired: Vec<Rule>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Recorder {
+    /// One for each enclosing run.
+    journals: Vec<Arc<Mapped<Journal>>>,
+    history: Option<Arc<Mutex<History>>>,
+    host: String,
+    calls: [AtomicU64; CALLS.len()],
+    completions: AtomicU64,
+}
+
+impl Recorder {
+    pub(crate) fn new(
+        journals: Vec<Arc<Mapped<Journal>>>,
+        history: Option<Arc<Mutex<History>>>,
+        host: &str,
+    ) -> Self {
+        let calls = std::array::from_fn(|_| AtomicU64::new(0));
+        Self {
+            journals,
+            history,
+            host: host.to_owned(),
+            calls,
+            completions: AtomicU64::new(0),
+        }
+    }
+
+    pub(crate) fn note(&self, kind: FindingKind, message: &str) {
+        self.journals
+            .iter()
+            .for_each(|journal| journal.note(kind, message));
+    }
+
+    pub(crate) fn add(&self, process: u16, tally: Tally) {
+        if tally != Tally::default() {
+            let all = self.completions.fetch_add(tally.completions, Relaxed) + tally.completions;
+            self.journals
+                .iter()
+                .for_each(|journal| journal.add(process, tally, all));
+        }
+    }
+
+    pub(crate) fn count_call(&self, name: &str) {
+        if let Some(call) = CALLS.iter().position(|known| *known == name) {
+            let times = self.calls[call].fetch_add(1, Relaxed) + 1;
+            self.journals
+                .iter()
+                .for_each(|journal| journal.count_call(call, times));
+        }
+    }
+
+    /// Counts a fault. `replay` gives a rule that would strike at this one place.
+    pub(crate) fn count_fault(&self, replay: impl FnOnce() -> Rule) {
+        self.journals
+            .iter()
+            .for_each(|journal| journal.count_fault());
+        if let Some(history) = &self.history {
+            history.lock().fired.push(replay());
+        }
+    }
+
+    /// Adds a line to the trace, if there is one. It must hold no address of memory.
+    pub(crate) fn trace(&self, now: Time, line: fmt::Arguments<'_>) {
+        if let Some(history) = &self.history
+            && let Some(trace) = &mut history.lock().trace
+        {
+            let _ = writeln!(trace, "{:>10}us {} {line}", now / 1_000, self.host);
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! A simulation's clock, and the packets between its processes.
+//!
+//! tokio's timers count in milliseconds, and a packet takes microseconds. So our clock runs up to
+//! one tick ahead of tokio's, and we sleep only for what lies beyond that.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::streams::Streams;
+use crate::link::{Hop, Slot};
+use crate::node::Node;
+use crate::time::{MICROSECOND, MILLISECOND, NEVER, Time, after};
+
+const LATENCY: Time = 10 * MICROSECOND;
+const TICK: Time = MILLISECOND;
+
+/// How many packets can be on their way to one process.
+const MOST_IN_FLIGHT: usize = 256;
+
+pub(super) struct InFlight {
+    due: Time,
+    pub hop: Hop,
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Process {
+    node: Weak<Node>,
+    is_dead: bool,
+    deadline: Option<Time>,
+    inbox: VecDeque<InFlight>,
+}
+
+#[derive(Default)]
+struct State {
+    clock: Time,
+    processes: BTreeMap<Slot, Process>,
+}
+
+pub(super) struct Medium {
+    state: Mutex<State>,
+    pub streams: Streams,
+    /// tokio's time at the start, if there is a runtime.
+    origin: Option<Instant>,
+    news: Arc<Notify>,
+}
+
+impl Drop for Medium {
+    fn drop(&mut self) {
+        self.news.notify_one();
+    }
+}
+
+impl Medium {
+    pub(super) fn start() -> Arc<Self> {
+        let runtime = tokio::runtime::Handle::try_current().ok();
+        let origin = runtime.as_ref().map(|_| Instant::now());
+        let medium = Arc::new(Self {
+            state: Mutex::default(),
+            streams: Streams::default(),
+            origin,
+            news: Arc::default(),
+        });
+        if let Some((runtime, origin)) = runtime.zip(origin) {
+            runtime.spawn(drive(Arc::downgrade(&medium), medium.news.clone(), origin));
+        }
+        medium
+    }
+
+    fn runtime_clock(&self) -> Time {
+        // Outside the runtime, as when it shuts down, tokio would give the real time.
+        let origin = self
+            .origin
+            .filter(|_| tokio::runtime::Handle::try_current().is_ok());
+        origin.map_or(0, |origin| after(0, origin.elapsed()))
+    }
+
+    pub(super) fn now(&self) -> Time {
+        let mut state = self.state.lock();
+        state.clock = state.clock.max(self.runtime_clock());
+        state.clock
+    }
+
+    pub(super) fn try_claim(&self, slot: Slot) -> bool {
+        let processes = &mut self.state.lock().processes;
+        let is_free = !processes.contains_key(&slot);
+        processes.entry(slot).or_default();
+        is_free
+    }
+
+    pub(super) fn admit(&self, node: &Arc<Node>) {
+        self.with_process(node.member.slot, |process| {
+            process.node = Arc::downgrade(node)
+        });
+    }
+
+    /// Frees a slot whose node is gone.
+    pub(super) fn dismiss(&self, slot: Slot) {
+        self.state.lock().processes.remove(&slot);
+    }
+
+    pub(super) fn kill(&self, slot: Slot) {
+        self.with_process(slot, |process| {
+            *process = Process {
+                is_dead: true,
+                ..Process::default()
+            }
+        });
+        self.streams.close_all_of(slot);
+    }
+
+    fn with_process<T>(&self, slot: Slot, visit: impl FnOnce(&mut Process) -> T) -> Option<T> {
+        self.state
+            .lock()
+            .processes
+            .get_mut(&slot)
+            .filter(|process| !process.is_dead)
+            .map(visit)
+    }
+
+    pub(super) fn is_alive(&self, slot: Slot) -> bool {
+        self.with_process(slot, |_| ()).is_some()
+    }
+
+    pub(super) fn nodes(&self) -> Vec<Arc<Node>> {
+        self.state
+            .lock()
+            .processes
+            .values()
+            .filter_map(|process| process.node.upgrade())
+            .collect()
+    }
+
+    pub(super) fn schedule(&self, slot: Slot, deadline: Time) {
+        let before = self.with_process(slot, |process| process.deadline.replace(deadline));
+        if before.is_some_and(|before| deadline < before.unwrap_or(NEVER)) {
+            self.news.notify_one();
+        }
+    }
+
+    pub(super) fn has_room(&self, slot: Slot) -> bool {
+        self.with_process(slot, |process| process.inbox.len() < MOST_IN_FLIGHT)
+            .unwrap_or(true)
+    }
+
+    pub(super) fn send(&self, hop: Hop, bytes: Vec<u8>, now: Time) {
+        let packet = InFlight {
+            due: now + LATENCY,
+            hop,
+            bytes,
+        };
+        self.with_process(hop.receiver, |process| process.inbox.push_back(packet));
+        self.news.notify_one();
+    }
+
+    pub(super) fn take_arrived(&self, slot: Slot, now: Time) -> Option<InFlight> {
+        self.with_process(slot, |process| {
+            process.inbox.pop_front_if(|packet| packet.due <= now)
+        })?
+    }
+
+    /// The earliest moment at which a process has something to do, and that process.
+    fn next(&self) -> Option<(Time, Slot)> {
+        let due = |process: &Process| {
+            let arrival = process.inbox.front().map_or(NEVER, |packet| packet.due);
+            arrival.min(process.deadline.unwrap_or(NEVER))
+        };
+        let state = self.state.lock();
+        state
+            .processes
+            .iter()
+            .map(|(&slot, process)| (due(process), slot))
+            .min()
+            .filter(|it| it.0 != NEVER)
+    }
+
+    fn move_clock(&self, time: Time) {
+        let mut state = self.state.lock();
+        state.clock = state.clock.max(time);
+    }
+
+    fn step(&self, time: Time, slot: Slot) {
+        self.move_clock(time);
+        let node = self.with_process(slot, |process| {
+            process.deadline = None;
+            process.node.upgrade()
+        });
+        if let Some(mut state) = node.flatten().as_deref().and_then(Node::enter) {
+            state.drive();
+        }
+        // A process that has no link yet reads nothing.
+        while self.take_arrived(slot, time).is_some() {}
+    }
+
+    pub(super) fn run_until(&self, end: Time) {
+        while let Some((time, slot)) = self.next().filter(|&(time, _)| time <= end) {
+            self.step(time, slot);
+        }
+        self.move_clock(end);
+    }
+}
+
+async fn drive(medium: Weak<Medium>, news: Arc<Notify>, origin: Instant) {
+    while let Some(medium) = medium.upgrade() {
+        match medium.next() {
+            Some((time, slot)) if time < medium.runtime_clock() + TICK => {
+                medium.step(time, slot);
+                drop(medium);
+                tokio::task::yield_now().await;
+            }
+            next => {
+                drop(medium);
+                match next {
+                    Some((time, _)) => {
+                        let tick = origin + Duration::from_nanos(time / TICK * TICK);
+                        _ = tokio::time::timeout_at(tick, news.notified()).await;
+                    }
+                    None => news.notified().await,
+                }
+            }
+        }
+    }
+}
