@@ -197,6 +197,10 @@ impl QueuePair {
             _ => Ok(()),
         });
         let pending = &mut self.responder.replies.pending;
+        if sent.is_err() && pending.pop_front_if(|reply| reply.is_repeat).is_some() {
+            // The first answer may have arrived, and the key been revoked since.
+            return Step::Sent;
+        }
         if let Err(denied) = sent {
             pending.clear();
             let objection = nic.remote_objection(denied, qp_number);

@@ -92,7 +92,10 @@ impl QueuePair {
                 }
                 Ok(())
             }
-            _ => self.repeat(nic, header),
+            _ => {
+                self.repeat(nic, header);
+                Ok(())
+            }
         };
         if let Err(objection) = outcome {
             self.object(nic, header.psn, objection);
@@ -161,13 +164,18 @@ impl QueuePair {
     }
 
     /// Answers a request that was carried out before. Only a READ is carried out again.
-    fn repeat(&mut self, nic: &Nic, header: &Header) -> Result<(), Objection> {
+    fn repeat(&mut self, nic: &Nic, header: &Header) {
         let last = psn_add(self.responder.expected, MASK_24);
         match header.opcode.class() {
             Class::Read => {
                 let end = psn_add(header.psn, packet_count(header.length, self.mtu()) - 1);
-                if header.length <= 1 << 31 && psn_distance(end, last) >= 0 {
-                    self.reach(nic, header.remote, header.length, Access::REMOTE_READ)?;
+                // A late copy may find its key rightly revoked, so an error drops it in silence.
+                if header.length <= 1 << 31
+                    && psn_distance(end, last) >= 0
+                    && self
+                        .reach(nic, header.remote, header.length, Access::REMOTE_READ)
+                        .is_ok()
+                {
                     self.responder
                         .replies
                         .repeat(Reply::read(header, self.attr.path_mtu));
@@ -181,7 +189,6 @@ impl QueuePair {
                 .replies
                 .acknowledge(last, Syndrome::default()),
         }
-        Ok(())
     }
 
     /// The memory that a request names; none for an empty one, whose key is not looked at.

@@ -265,6 +265,17 @@ impl Engine {
                 "a type 2 window is bound by a work request, not with ibv_bind_mw"
             );
         };
+        let mut domain = |handle| self.nic.keys.by_handle(handle).map(|grant| grant.pd);
+        if bind
+            .mr
+            .and_then(|mr| domain(mr.0))
+            .is_some_and(|pd| Some(pd) != domain(mw.0))
+        {
+            refuse!(
+                EPERM,
+                "the window and the region are in different protection domains"
+            );
+        }
         let qp = find_qp(&mut self.qps, context, qp)?;
         let pending = qp
             .sends
