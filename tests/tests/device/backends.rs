@@ -1,0 +1,16 @@
+//! The real backend, on the two stacks that need no NIC.
+
+use softverbs_tests::{rerun, with_softroce};
+
+#[test]
+#[ignore = "boots a QEMU guest"]
+fn the_real_backend_passes_on_soft_roce_and_the_emulator_agrees_with_it() {
+    let mut guest = with_softroce();
+    for variable in [
+        crate::differential::PROGRAMS,
+        crate::differential::FIRST_SEED,
+    ] {
+        guest.args(std::env::var(variable).map(|value| format!("{variable}={value}")));
+    }
+    rerun(&mut guest, &["hardware::", "in_guest"]);
+}
