@@ -18,6 +18,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[doc(hidden)]
+pub mod cm;
 mod engine;
 mod fabric;
 #[doc(hidden)]

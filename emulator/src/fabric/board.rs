@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 use zerocopy::FromBytes;
 
 use crate::Scenario;
+use crate::cm::PortTable;
 use crate::link::Slot;
 use crate::memory::Text;
 use crate::time::Time;
@@ -54,6 +55,8 @@ pub(crate) struct Board {
     pub processes: [Process; SLOTS],
     remarks: [Remark; 251],
     changes: [SharedChange; MOST_CHANGES],
+    /// The connection manager's ports.
+    pub ports: PortTable,
     pub(super) usage: Usage,
     /// Each process's part of `usage`, to give back when it dies.
     pub(super) usage_by_process: [Usage; SLOTS],
@@ -74,6 +77,8 @@ pub(crate) struct Process {
     pub host: AtomicU16,
     /// How many of its QPs are attached to multicast groups.
     pub multicast_members: AtomicU32,
+    /// Not 0 if it may have claims in the table of ports.
+    pub has_ports: AtomicU32,
     /// Outlives the process.
     pub next_qp: AtomicU32,
 }
@@ -189,6 +194,10 @@ impl Board {
         let process = &self.processes[usize::from(slot)];
         process.udp_port.store(0, Relaxed);
         process.multicast_members.store(0, Relaxed);
+        if process.has_ports.load(Acquire) != 0 {
+            self.ports.sweep(slot);
+            process.has_ports.store(0, Relaxed);
+        }
         process.taken.store(process.offered.load(Relaxed), Relaxed);
         let own = self.usage_by_process[usize::from(slot)]
             .iter()

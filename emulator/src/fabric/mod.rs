@@ -21,6 +21,7 @@ pub(crate) use board::{Board, Quota, slot_of};
 pub(crate) use launch::join_enclosing_run;
 pub(crate) use locks::Birth;
 pub(crate) use member::{Member, Roster};
+pub(crate) use progress::spawn_without_signals;
 pub(crate) use runtime::random;
 pub use runtime::runtime_dir;
 

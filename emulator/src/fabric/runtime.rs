@@ -131,6 +131,8 @@ fn remove_abandoned(parent: &Path) {
         let (name, path) = (entry.file_name(), entry.path());
         if name.as_encoded_bytes().starts_with(b"fabric-") {
             super::locks::remove_if_unused(&path);
+        } else if name.as_encoded_bytes().starts_with(b"cm-") {
+            crate::cm::remove_if_abandoned(&path);
         } else if name.as_encoded_bytes().starts_with(b"run-")
             && File::open(&path).is_ok_and(|folder| folder.try_lock().is_ok())
         {

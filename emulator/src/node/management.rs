@@ -21,14 +21,16 @@ pub(crate) struct Mad {
     pub bytes: [u8; 256],
 }
 
+pub(super) type Handler = Box<dyn Fn(Option<Mad>) + Send + Sync>;
+
 impl Node {
-    /// Has `handler` called, with no lock held, for each datagram that arrives. Only the first
-    /// handler counts, and it lives as long as the node.
-    pub(crate) fn on_mad(
+    /// Has `handler` called, with no lock held, for each datagram that arrives, and with `None`
+    /// when a port has changed. Only the first handler counts, and it lives as long as the node.
+    pub(crate) fn on_management(
         self: &Arc<Self>,
-        handler: impl Fn(Mad) + Send + Sync + 'static,
+        handler: impl Fn(Option<Mad>) + Send + Sync + 'static,
     ) -> Result<()> {
-        self.on_mad.get_or_init(|| Box::new(handler));
+        self.on_management.get_or_init(|| Box::new(handler));
         quietly(|| {
             self.call(self.subject("rdma_create_id", ""), |state| {
                 Ok(state.connect(self)?)
@@ -70,15 +72,15 @@ impl Node {
             bytes,
         } = datagram;
         let device = usize::from(port.wrapping_sub(self.first_port));
-        if let Some(handler) = self.on_mad.get()
+        if let Some(handler) = self.on_management.get()
             && device < self.scenario.hosts[self.host()].devices.len()
         {
-            handler(Mad {
+            handler(Some(Mad {
                 device,
                 address,
                 process,
                 bytes,
-            });
+            }));
         }
     }
 }

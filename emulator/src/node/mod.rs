@@ -84,7 +84,7 @@ pub(crate) struct Node {
     first_port: PortId,
     birth: Birth,
     state: Mutex<State>,
-    on_mad: OnceLock<Box<dyn Fn(Mad) + Send + Sync>>,
+    on_management: OnceLock<management::Handler>,
 }
 
 pub(crate) struct State {
@@ -92,6 +92,8 @@ pub(crate) struct State {
     pub link: Faulty,
     chance: Xoshiro256PlusPlus,
     changes_version: u64,
+    /// Whether a port has changed since the lock was taken.
+    has_port_news: bool,
     has_crashed: bool,
 }
 
@@ -142,6 +144,7 @@ impl Node {
             link: Faulty::new(injector(), member.clone(), recorder.clone()),
             chance,
             changes_version: 0,
+            has_port_news: false,
             has_crashed: false,
         };
         state.engine.nic.strict = setup.strict;
@@ -159,7 +162,7 @@ impl Node {
             first_port,
             birth: Birth::now(),
             state: Mutex::new(state),
-            on_mad: OnceLock::new(),
+            on_management: OnceLock::new(),
         })
     }
 
@@ -242,6 +245,7 @@ impl State {
         if nic.world.next_change() <= nic.now {
             for (port, kind) in nic.world.advance(nic.now) {
                 self.engine.handle_port_event(Some(port), kind);
+                self.has_port_news = true;
             }
         }
     }
@@ -323,8 +327,12 @@ impl Drop for Entered<'_> {
             std::mem::take(&mut nic.wakers),
             std::mem::take(&mut nic.management),
         );
+        let has_port_news = std::mem::take(&mut state.has_port_news);
         drop(state);
         wakers.into_iter().for_each(std::task::Waker::wake);
+        if has_port_news && let Some(handler) = node.on_management.get() {
+            handler(None);
+        }
         datagrams
             .into_iter()
             .for_each(|datagram| node.hand_over(datagram));

@@ -1,0 +1,285 @@
+//! The program's side of a connection: to ask for one, answer, and end it.
+
+use std::time::Duration;
+
+use softverbs_device::abi::cm::RDMA_UDP_QKEY;
+use softverbs_device::{Errno, QpType};
+
+use super::endpoint::{Endpoint, Stage};
+use super::event::Parameters;
+use super::exchange::{Exchange, RESPONSE_TIMEOUT, RETRIES, State};
+use super::manager::{Conversation, Manager};
+use super::message::{Answer, Body, IpHeader, Lookup, Offer, Request, reason, room, verdict};
+use super::path::Path;
+use super::{Id, Refusal, refuse};
+
+impl Manager {
+    /// Asks for a connection, or on a UD identifier for the QP behind a port.
+    pub fn connect(&mut self, id: Id, parameters: &Parameters) -> Result<(), Refusal> {
+        let psn = self.network.random() as u32 & 0xff_ffff;
+        let endpoint = self.endpoint_mut(id)?;
+        let (Stage::RouteResolved, Some(source), Some(destination), Some(mut path)) = (
+            endpoint.stage,
+            endpoint.source,
+            endpoint.destination,
+            endpoint.path,
+        ) else {
+            return Err(endpoint.out_of_turn("it connects once, after its route is resolved"));
+        };
+        let datagrams = endpoint.kind == QpType::Ud;
+        let room = if datagrams {
+            room::LOOKUP
+        } else {
+            room::REQUEST
+        };
+        check_room(&parameters.private, room, "a request")?;
+        if !datagrams {
+            agree(endpoint, parameters, (Parameters::MOST, Parameters::MOST))?;
+        }
+        endpoint.terms.receive_psn = psn;
+        endpoint.terms.retry = parameters.retry.min(7);
+        let (space, offer) = (endpoint.space, offer(endpoint, parameters)?);
+        let transport = u8::from(endpoint.kind == QpType::Uc);
+
+        let from = self.endpoint(id)?.attachment()?;
+        self.network
+            .follow_listener(from, &mut path, space, destination);
+        let guid = offer.guid;
+        let service = space.service(destination.port());
+        let ip = IpHeader::new(source, destination.ip());
+        let body = if datagrams {
+            Body::Lookup(Lookup {
+                pkey: path.pkey,
+                service,
+                ip,
+                private: offer.private,
+            })
+        } else {
+            let retry = parameters.retry.min(7);
+            Body::Request(Request {
+                offer,
+                service,
+                ip,
+                transport,
+                retry,
+                ..request_over(&path)
+            })
+        };
+        let number = self.fresh_number();
+        let exchange = Exchange::active(number, guid, body, self.now);
+        let (owner, peer, opener, timer) = (Some(id), None, None, None);
+        self.conversations.insert(
+            number,
+            Conversation {
+                exchange,
+                owner,
+                path,
+                peer,
+                opener,
+                timer,
+            },
+        );
+        let endpoint = self.endpoint_mut(id)?;
+        (endpoint.stage, endpoint.exchange, endpoint.path) =
+            (Stage::Engaged, Some(number), Some(path));
+        self.settle(number);
+        Ok(())
+    }
+
+    /// Checks what [`Manager::accept`] will be given, and makes [`Manager::qp_attr`] agree with
+    /// it, so that the QP can be ready before the peer hears.
+    pub fn prepare_to_accept(&mut self, id: Id, parameters: &Parameters) -> Result<(), Refusal> {
+        let state = self.act(id, |exchange, _| Ok(exchange.state()))?;
+        let endpoint = self.endpoint_mut(id)?;
+        match state {
+            State::LookupReceived => check_room(&parameters.private, room::ANSWER, "an answer"),
+            State::RequestReceived => {
+                check_room(&parameters.private, room::REPLY, "an acceptance")?;
+                let asked = (
+                    endpoint.terms.responder_resources,
+                    endpoint.terms.initiator_depth,
+                );
+                agree(endpoint, parameters, asked)
+            }
+            state => Err(wrong_state(state)),
+        }
+    }
+
+    pub fn accept(&mut self, id: Id, parameters: &Parameters) -> Result<(), Refusal> {
+        self.prepare_to_accept(id, parameters)?;
+        let endpoint = self.endpoint(id)?;
+        let offer = offer(endpoint, parameters)?;
+        if endpoint.kind != QpType::Ud {
+            return self.act(id, |exchange, now| exchange.reply(offer, now));
+        }
+        let Offer { qp, private, .. } = offer;
+        let answer = Answer {
+            verdict: verdict::FOUND,
+            qp,
+            qkey: RDMA_UDP_QKEY,
+            private,
+            service: 0,
+        };
+        self.act(id, |exchange, now| exchange.answer(answer, now))
+    }
+
+    /// Refuses a request or a response; with `over_ece`, for its vendor options.
+    pub fn reject(&mut self, id: Id, private: &[u8], over_ece: bool) -> Result<(), Refusal> {
+        let datagrams = self.endpoint(id)?.kind == QpType::Ud;
+        check_room(
+            private,
+            if datagrams {
+                room::ANSWER
+            } else {
+                room::REJECT
+            },
+            "a rejection",
+        )?;
+        let reason = if over_ece {
+            reason::VENDOR_OPTION
+        } else {
+            reason::CONSUMER
+        };
+        self.act(id, |exchange, now| exchange.reject(reason, private, now))
+    }
+
+    /// Accepts the peer's response, once the QP is ready.
+    pub fn establish(&mut self, id: Id) -> Result<(), Refusal> {
+        self.act(id, |exchange, _| match exchange.state() {
+            // The peer was quicker to hang up; the event that says so is already queued.
+            State::DisconnectReceived => Ok(()),
+            _ => exchange.confirm(),
+        })
+    }
+
+    /// Takes the program's word that data has arrived: `rdma_notify`. Says whether that was news.
+    pub fn notify_established(&mut self, id: Id) -> Result<bool, Refusal> {
+        self.act(id, |exchange, _| match exchange.state() {
+            State::Established => Ok(false),
+            _ => exchange.presume_ready().map(|()| true),
+        })
+    }
+
+    /// Says whether the identifier has an event queued, or still to come.
+    pub fn disconnect(&mut self, id: Id) -> Result<bool, Refusal> {
+        let endpoint = self.endpoint(id)?;
+        let queued = endpoint.queued > 0;
+        if endpoint.stage == Stage::Engaged && endpoint.exchange.is_none() {
+            return Ok(queued);
+        }
+        self.act(id, |exchange, now| {
+            exchange.disconnect(now);
+            Ok(queued || exchange.state() == State::DisconnectSent)
+        })
+    }
+
+    fn act<T>(
+        &mut self,
+        id: Id,
+        act: impl FnOnce(&mut Exchange, Duration) -> Result<T, State>,
+    ) -> Result<T, Refusal> {
+        let endpoint = self.endpoint(id)?;
+        if endpoint.stage != Stage::Engaged {
+            return Err(endpoint.out_of_turn("this call needs a connection or a request for one"));
+        }
+        let number = endpoint.exchange.unwrap_or(0);
+        let Some(conversation) = self.conversations.get_mut(&number) else {
+            return Err(wrong_state(State::Forgotten));
+        };
+        let outcome = act(&mut conversation.exchange, self.now);
+        self.settle(number);
+        outcome.map_err(wrong_state)
+    }
+}
+
+fn wrong_state(state: State) -> Refusal {
+    let cause = match state {
+        State::RequestSent | State::LookupSent => "the peer has not answered yet",
+        State::RequestReceived | State::LookupReceived => "the request has not been accepted yet",
+        State::ReplySent => "the request has been accepted already",
+        State::ReplyReceived => "the peer's response awaits rdma_establish",
+        State::Established => "the connection is established already",
+        _ => "the request or connection has been answered, withdrawn or ended",
+    };
+    Refusal {
+        errno: Errno::EINVAL,
+        cause: cause.to_owned(),
+    }
+}
+
+fn check_room(private: &[u8], room: usize, message: &str) -> Result<(), Refusal> {
+    if private.len() <= room {
+        return Ok(());
+    }
+    let length = private.len();
+    refuse(
+        Errno::EINVAL,
+        format!("{message} holds {room} bytes of private data, not {length}"),
+    )
+}
+
+/// Settles how many READs and atomics may be under way in each direction. `most` is what
+/// [`Parameters::MOST`] stands for, where the device allows it.
+fn agree(endpoint: &mut Endpoint, parameters: &Parameters, most: (u8, u8)) -> Result<(), Refusal> {
+    let device = endpoint.attachment()?;
+    let pick = |name: &str, given: u8, most: u8, limit: u8| match given {
+        Parameters::MOST => Ok(most.min(limit)),
+        _ if given <= limit => Ok(given),
+        _ => refuse(
+            Errno::EINVAL,
+            format!("{name} is {given}, and the device allows {limit}"),
+        ),
+    };
+    let (resources, depth) = (parameters.responder_resources, parameters.initiator_depth);
+    (
+        endpoint.terms.responder_resources,
+        endpoint.terms.initiator_depth,
+    ) = (
+        pick(
+            "responder_resources",
+            resources,
+            most.0,
+            device.max_responder_resources,
+        )?,
+        pick("initiator_depth", depth, most.1, device.max_initiator_depth)?,
+    );
+    Ok(())
+}
+
+fn offer(endpoint: &Endpoint, parameters: &Parameters) -> Result<Offer, Refusal> {
+    Ok(Offer {
+        guid: endpoint.attachment()?.guid,
+        qp: parameters.qp & 0xff_ffff,
+        psn: endpoint.terms.receive_psn,
+        responder_resources: endpoint.terms.responder_resources,
+        initiator_depth: endpoint.terms.initiator_depth,
+        flow_control: parameters.flow_control,
+        rnr_retry: parameters.rnr_retry.min(7),
+        srq: parameters.srq,
+        ece: endpoint.ece,
+        private: parameters.private.clone(),
+    })
+}
+
+fn request_over(path: &Path) -> Request {
+    // RoCE has no LIDs, and sends the permissive one.
+    let lid = |lid| if path.is_infiniband() { lid } else { 0xffff };
+    Request {
+        receiver_timeout: RESPONSE_TIMEOUT,
+        sender_timeout: RESPONSE_TIMEOUT,
+        cm_retries: RETRIES,
+        pkey: path.pkey,
+        mtu: path.mtu.raw() as u8,
+        slid: lid(path.slid),
+        dlid: lid(path.dlid),
+        sgid: path.sgid,
+        dgid: path.dgid,
+        flow_label: path.flow_label,
+        traffic_class: path.traffic_class,
+        hop_limit: path.hop_limit,
+        sl: path.sl,
+        subnet_local: path.hop_limit <= 1,
+        ack_timeout: path.ack_timeout,
+        ..Request::default()
+    }
+}

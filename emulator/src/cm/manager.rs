@@ -1,0 +1,269 @@
+//! One process's identifiers and event channels. Other files give [`Manager`] the rest of its calls.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use softverbs_device::{Errno, QpType};
+
+use super::endpoint::{Endpoint, Space, Stage};
+use super::event::{Doorbell, Event, Queue};
+use super::exchange::Exchange;
+use super::message::Ece;
+use super::network::{Network, Sender};
+use super::path::Path;
+use super::ports::{Claim, Port};
+use super::{ChannelId, Id, Refusal, refuse};
+
+/// An exchange, with where it leads. It may outlive its identifier.
+pub(super) struct Conversation {
+    pub exchange: Exchange,
+    pub owner: Option<Id>,
+    pub path: Path,
+    /// The process at the other end, once one has been found.
+    pub peer: Option<u16>,
+    /// On the passive side: who opened it, and with which number.
+    pub opener: Option<(Sender, u32)>,
+    /// Its entry in [`Manager::timers`].
+    pub timer: Option<Duration>,
+}
+
+/// A setting of `rdma_set_option` or `rdma_set_local_ece`.
+#[derive(Clone, Copy, Debug)]
+pub enum Setting {
+    TrafficClass(u8),
+    ReuseAddress(bool),
+    OneFamily(bool),
+    AckTimeout(u8),
+    Ece(Ece),
+}
+
+/// The part of the connection manager that Linux has in its kernel. It never blocks and has no
+/// thread: its driver gives it the datagrams, and tells it when to look at the time.
+pub struct Manager {
+    pub(super) network: Network,
+    pub(super) now: Duration,
+    pub(super) endpoints: BTreeMap<Id, Endpoint>,
+    pub(super) queues: BTreeMap<ChannelId, Queue>,
+    /// This process's claims, each with the identifiers that share it.
+    pub(super) claims: BTreeMap<Port, Vec<(Id, Claim)>>,
+    pub(super) conversations: BTreeMap<u32, Conversation>,
+    pub(super) openers: BTreeMap<(Sender, u32), u32>,
+    pub(super) timers: BTreeSet<(Duration, u32)>,
+    last_handle: u64,
+    last_number: u32,
+}
+
+impl Manager {
+    pub(super) fn new(network: Network) -> Self {
+        Self {
+            last_number: network.random() as u32,
+            network,
+            now: Duration::ZERO,
+            endpoints: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            claims: BTreeMap::new(),
+            conversations: BTreeMap::new(),
+            openers: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            last_handle: 0,
+        }
+    }
+
+    pub fn create_channel(&mut self, bell: Arc<dyn Doorbell>) -> ChannelId {
+        self.last_handle += 1;
+        let channel = ChannelId(self.last_handle);
+        self.queues.insert(channel, Queue::new(bell));
+        channel
+    }
+
+    /// Destroys a channel, and as on Linux the identifiers that still use it.
+    pub fn destroy_channel(&mut self, channel: ChannelId) {
+        let users = self
+            .endpoints
+            .iter()
+            .filter(|(_, user)| user.channel == channel);
+        for id in users.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.destroy_id(id);
+        }
+        self.queues.remove(&channel);
+    }
+
+    /// Makes an identifier in an `rdma_port_space`.
+    pub fn create_id(
+        &mut self,
+        channel: ChannelId,
+        space: u32,
+        kind: QpType,
+    ) -> Result<Id, Refusal> {
+        self.check_channel(channel)?;
+        let Some(space) = Space::from_raw(space.into()) else {
+            return refuse(Errno::EINVAL, format!("there is no port space {space:#x}"));
+        };
+        Ok(self.insert(Endpoint::new(channel, space, kind)))
+    }
+
+    /// Destroys an identifier, with its events that have not been taken, and tells its peer.
+    pub fn destroy_id(&mut self, id: Id) {
+        let events = self.withdraw(id, |_| true);
+        self.detach(id);
+        self.endpoints.remove(&id);
+        for request in events.iter().filter(|event| event.listener == Some(id)) {
+            self.destroy_id(request.id);
+        }
+    }
+
+    /// Ends all connections, as the kernel does for a process that exits.
+    pub(super) fn detach_all(&mut self) {
+        for id in self.endpoints.keys().copied().collect::<Vec<_>>() {
+            self.detach(id);
+        }
+    }
+
+    /// Gives up an identifier's port and connection.
+    pub(super) fn detach(&mut self, id: Id) {
+        self.release_port(id);
+        let number = self
+            .endpoints
+            .get_mut(&id)
+            .and_then(|gone| gone.exchange.take());
+        let Some(number) = number else { return };
+        if let Some(conversation) = self.conversations.get_mut(&number) {
+            conversation.owner = None;
+            conversation.exchange.abandon(self.now);
+            self.settle(number);
+        }
+    }
+
+    /// Moves an identifier to another channel, with its events that have not been taken.
+    pub fn migrate(&mut self, id: Id, channel: ChannelId) -> Result<(), Refusal> {
+        self.check_channel(channel)?;
+        let events = self.withdraw(id, |_| true);
+        self.endpoint_mut(id)?.channel = channel;
+        for event in events {
+            let newcomer = event
+                .listener
+                .filter(|listener| *listener == id)
+                .map(|_| event.id);
+            self.post(event);
+            if let Some(newcomer) = newcomer {
+                // What has befallen a request since must stay behind it.
+                let later = self.withdraw(newcomer, |event| event.listener.is_none());
+                self.endpoint_mut(newcomer)?.channel = channel;
+                later.into_iter().for_each(|event| self.post(event));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn set(&mut self, id: Id, setting: Setting) -> Result<(), Refusal> {
+        let endpoint = self.endpoint_mut(id)?;
+        let options = &mut endpoint.options;
+        match (setting, endpoint.stage) {
+            (Setting::TrafficClass(class), _) => options.traffic_class = class,
+            (Setting::ReuseAddress(reuse), Stage::Idle) => options.reuse_address = reuse,
+            (Setting::ReuseAddress(true), stage) if !matches!(stage, Stage::Listening { .. }) => {
+                options.reuse_address = true;
+                return self.renew_claim(id);
+            }
+            (Setting::OneFamily(only), Stage::Idle | Stage::Bound) => {
+                options.one_family = Some(only);
+                return self.renew_claim(id);
+            }
+            (Setting::ReuseAddress(_) | Setting::OneFamily(_), _) => {
+                return Err(endpoint.out_of_turn("set this option before binding it"));
+            }
+            (Setting::AckTimeout(_), _) if endpoint.kind != QpType::Rc => {
+                return refuse(Errno::EINVAL, "only RC connections have an ACK timeout");
+            }
+            (Setting::AckTimeout(timeout), _) => options.ack_timeout = Some(timeout),
+            (Setting::Ece(ece), _) => endpoint.ece = ece,
+        }
+        Ok(())
+    }
+
+    /// Queues an event on the channel of its listener, or else of its identifier.
+    pub fn post(&mut self, event: Event) {
+        if let Some(endpoint) = self.endpoints.get_mut(&event.listener.unwrap_or(event.id))
+            && let Some(queue) = self.queues.get_mut(&endpoint.channel)
+        {
+            endpoint.queued += 1;
+            queue.push(event);
+        }
+    }
+
+    pub fn take_event(&mut self, channel: ChannelId) -> Option<Event> {
+        let event = self.queues.get_mut(&channel)?.pop()?;
+        if let Some(endpoint) = self.endpoints.get_mut(&event.listener.unwrap_or(event.id)) {
+            endpoint.queued -= 1;
+            if let (Stage::Listening { waiting, .. }, Some(_)) =
+                (&mut endpoint.stage, event.listener)
+            {
+                *waiting -= 1;
+            }
+        }
+        Some(event)
+    }
+
+    /// Takes back some of the events that were posted for an identifier.
+    pub(super) fn withdraw(&mut self, id: Id, unwanted: impl Fn(&Event) -> bool) -> Vec<Event> {
+        let endpoint = self
+            .endpoints
+            .get_mut(&id)
+            .filter(|endpoint| endpoint.queued > 0);
+        let Some(endpoint) = endpoint else {
+            return Vec::new();
+        };
+        let Some(queue) = self.queues.get_mut(&endpoint.channel) else {
+            return Vec::new();
+        };
+        let events =
+            queue.withdraw(|event| event.listener.unwrap_or(event.id) == id && unwanted(event));
+        endpoint.queued -= events.len();
+        events
+    }
+
+    /// The name of the device that an identifier is bound to.
+    pub fn device_name(&self, id: Id) -> Option<String> {
+        Some(self.endpoints.get(&id)?.attachment.as_ref()?.name.clone())
+    }
+
+    pub(super) fn insert(&mut self, endpoint: Endpoint) -> Id {
+        self.last_handle += 1;
+        self.endpoints.insert(Id(self.last_handle), endpoint);
+        Id(self.last_handle)
+    }
+
+    /// A communication ID that is not in use.
+    pub(super) fn fresh_number(&mut self) -> u32 {
+        loop {
+            self.last_number = self.last_number.wrapping_add(1);
+            if self.last_number != 0 && !self.conversations.contains_key(&self.last_number) {
+                return self.last_number;
+            }
+        }
+    }
+
+    pub(super) fn endpoint(&self, id: Id) -> Result<&Endpoint, Refusal> {
+        self.endpoints.get(&id).ok_or_else(no_such_id)
+    }
+
+    pub(super) fn endpoint_mut(&mut self, id: Id) -> Result<&mut Endpoint, Refusal> {
+        self.endpoints.get_mut(&id).ok_or_else(no_such_id)
+    }
+
+    fn check_channel(&self, channel: ChannelId) -> Result<(), Refusal> {
+        if self.queues.contains_key(&channel) {
+            return Ok(());
+        }
+        refuse(Errno::EBADF, "the event channel has been destroyed")
+    }
+}
+
+fn no_such_id() -> Refusal {
+    let cause = "the identifier, or its event channel, has been destroyed".to_owned();
+    Refusal {
+        errno: Errno::EBADF,
+        cause,
+    }
+}

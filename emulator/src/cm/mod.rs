@@ -1,0 +1,60 @@
+//! The RDMA connection manager. Not public API: the drop-in librdmacm is its only user.
+//!
+//! `message` is the wire format, and `exchange` one connection's state machine. The [`Manager`]
+//! ties exchanges to identifiers and events, and `driver` gives it a thread and a clock.
+#![allow(
+    missing_docs,
+    reason = "most items are librdmacm's, and its man pages describe them"
+)]
+
+mod binding;
+mod bits;
+mod connecting;
+mod driver;
+mod endpoint;
+mod event;
+mod exchange;
+mod incoming;
+mod manager;
+mod message;
+mod multicast;
+mod network;
+mod path;
+mod ports;
+mod presence;
+#[cfg(test)]
+mod tests;
+
+use softverbs_device::Errno;
+
+pub use driver::ConnectionManager;
+pub use endpoint::{Description, Membership};
+pub use event::{Destination, Detail, Doorbell, Event, EventKind, Parameters};
+pub use manager::{Manager, Setting};
+pub use message::Ece;
+pub use network::host_addresses;
+pub use path::{Attachment, Path};
+pub(crate) use ports::PortTable;
+pub(crate) use presence::remove_if_abandoned;
+
+/// An `rdma_cm_id`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id(u64);
+
+/// An `rdma_event_channel`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ChannelId(u64);
+
+/// Why a call fails.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub errno: Errno,
+    pub cause: String,
+}
+
+fn refuse<T>(errno: Errno, cause: impl Into<String>) -> Result<T, Refusal> {
+    Err(Refusal {
+        errno,
+        cause: cause.into(),
+    })
+}

@@ -1,0 +1,118 @@
+//! Turns IP groups into multicast GIDs. The QP's own attachment is what makes packets arrive.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use softverbs_device::abi::cm::RDMA_UDP_QKEY;
+use softverbs_device::{Errno, Gid, GidType, QpType};
+
+use super::endpoint::{Membership, Stage};
+use super::event::{Destination, Detail, Event, EventKind};
+use super::manager::Manager;
+use super::path::Path;
+use super::{Id, Refusal, refuse};
+
+const MULTICAST_QP: u32 = 0xff_ffff;
+
+impl Manager {
+    /// Joins a group. The event carries `token` back.
+    pub fn join(
+        &mut self,
+        id: Id,
+        address: IpAddr,
+        receives: bool,
+        token: usize,
+    ) -> Result<(), Refusal> {
+        let endpoint = self.endpoint(id)?;
+        if endpoint.kind != QpType::Ud {
+            return refuse(
+                Errno::EINVAL,
+                "only a UD identifier can join a multicast group",
+            );
+        }
+        if !matches!(endpoint.stage, Stage::Bound | Stage::AddressResolved) {
+            return Err(
+                endpoint.out_of_turn("it joins once it is bound, or has an address resolved")
+            );
+        }
+        let mut path = self
+            .network
+            .view()
+            .path_to_group(endpoint.attachment()?, address)?;
+        path.traffic_class = endpoint.options.traffic_class;
+        path.dgid = group_gid(&path, address, self.network.random())?;
+        if path.is_infiniband() {
+            // The subnet manager's choice, which every member must arrive at.
+            path.dlid = 0xc000 + (crc32fast::hash(&path.dgid.0) % 0x3fff) as u16;
+        }
+        let to = Destination {
+            address: path.address(&self.network.world)?,
+            qp: MULTICAST_QP,
+            qkey: RDMA_UDP_QKEY,
+        };
+        let (gid, lid) = (path.dgid, path.dlid);
+        self.endpoint_mut(id)?.groups.push(Membership {
+            address,
+            gid,
+            lid,
+            receives,
+        });
+        let detail = Detail::Group {
+            token,
+            to,
+            receives,
+        };
+        self.post(Event::new(id, EventKind::MulticastJoin).with(detail));
+        Ok(())
+    }
+
+    /// Leaves a group, and says whether the program had been told that it had joined.
+    pub fn leave(&mut self, id: Id, address: IpAddr) -> Result<(Membership, bool), Refusal> {
+        let groups = &mut self.endpoint_mut(id)?.groups;
+        let Some(place) = groups.iter().position(|group| group.address == address) else {
+            return refuse(
+                Errno::EADDRNOTAVAIL,
+                format!("the identifier has not joined {address}"),
+            );
+        };
+        let group = groups.remove(place);
+        let untold = self.withdraw(id, |event| match event.detail {
+            Detail::Group { to, .. } => to
+                .address
+                .global
+                .is_some_and(|route| route.dgid == group.gid),
+            _ => false,
+        });
+        Ok((group, untold.is_empty()))
+    }
+}
+
+/// The GID of a group; on InfiniBand after RFC 4391, where the wildcard asks for a new group.
+fn group_gid(path: &Path, address: IpAddr, random: u64) -> Result<Gid, Refusal> {
+    let infiniband = |signature: u128, group: u128| {
+        let prefix = 0xff12 << 112 | signature << 96 | u128::from(path.pkey | 0x8000) << 80;
+        Ipv6Addr::from_bits(prefix | group & ((1 << 80) - 1)).into()
+    };
+    let ip: IpAddr = match (path.kind, address) {
+        (GidType::InfiniBand, _) if address.is_unspecified() => infiniband(0xa01b, random.into()),
+        (GidType::InfiniBand, IpAddr::V6(ip))
+            if ip.is_multicast() && ip.segments()[1] == 0xa01b =>
+        {
+            address
+        }
+        _ if !address.is_multicast() => {
+            return refuse(
+                Errno::EINVAL,
+                format!("{address} is not a multicast address"),
+            );
+        }
+        (GidType::InfiniBand, IpAddr::V4(ip)) => {
+            infiniband(0x401b, (ip.to_bits() & 0x0fff_ffff).into())
+        }
+        (GidType::InfiniBand, IpAddr::V6(ip)) => infiniband(0x601b, ip.to_bits()),
+        (GidType::RoceV1, IpAddr::V4(ip)) => {
+            Ipv6Addr::from_bits(0xff0e << 112 | ip.to_ipv6_mapped().to_bits()).into()
+        }
+        _ => address,
+    };
+    Ok(ip.into())
+}

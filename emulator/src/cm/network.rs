@@ -1,0 +1,284 @@
+//! The manager's window on its fabric: the world, the table of ports, and QP 1.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
+
+use softverbs_device::{Address, Errno, EventKind, Gid, Host};
+
+use super::endpoint::Space;
+use super::message::Message;
+use super::path::{Attachment, Path, View};
+use super::ports::{Claim, Denied, Port, Scope, Use};
+use super::presence::Presence;
+use super::{Refusal, refuse};
+use crate::link::Slot;
+use crate::node::{Mad, Node};
+use crate::time::Time;
+use crate::world::{PortId, World};
+use crate::{EmulatedHost, FindingKind};
+
+/// Where a datagram came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Sender {
+    process: Slot,
+    lid: u16,
+    gid: Gid,
+}
+
+impl Sender {
+    pub(super) fn of(mad: &Mad) -> Self {
+        let gid = mad.address.global.unwrap_or_default().dgid;
+        Self {
+            process: mad.process,
+            lid: mad.address.dlid,
+            gid,
+        }
+    }
+
+    pub(super) fn is_at_end_of(self, path: &Path) -> bool {
+        if path.is_infiniband() {
+            self.lid == path.dlid
+        } else {
+            self.gid == path.dgid
+        }
+    }
+}
+
+/// Who would get a request.
+pub(super) enum Sought {
+    Process(Slot),
+    /// The host would, and has no listener, as the sentence says.
+    Nobody(String),
+    OutOfReach,
+}
+
+pub(super) struct Network {
+    node: Arc<Node>,
+    /// A copy of the node's, which [`Network::look_around`] brings up to date.
+    pub world: World,
+    changes_version: u64,
+    last_look: Time,
+    /// None in a simulation.
+    pub presence: Option<Presence>,
+}
+
+pub(super) fn port(host: usize, space: Space, number: u16) -> Port {
+    Port {
+        host: host as u8,
+        space: space.index(),
+        number,
+    }
+}
+
+/// The addresses that the name of one of the scenario's hosts stands for.
+pub fn host_addresses(host: &EmulatedHost, name: &str) -> Vec<IpAddr> {
+    let fiction = &host.node.fiction;
+    let known =
+        !fiction.real_network && fiction.machines.iter().any(|machine| machine.name == name);
+    let found = known
+        .then(|| fiction.resolve(&format!("{name}:0")).ok())
+        .flatten();
+    found.iter().flatten().map(SocketAddr::ip).collect()
+}
+
+impl Network {
+    pub(super) fn new(node: Arc<Node>, world: World, presence: Option<Presence>) -> Self {
+        Self {
+            last_look: node.site.now(),
+            node,
+            world,
+            changes_version: 0,
+            presence,
+        }
+    }
+
+    pub(super) fn now(&self) -> Duration {
+        Duration::from_nanos(self.node.site.now())
+    }
+
+    /// Brings the world up to date, and gives what has befallen its ports.
+    pub(super) fn look_around(&mut self) -> Vec<(PortId, EventKind)> {
+        let (board, now) = (&self.node.member.board, self.node.site.now());
+        let version = board.changes_version.load(Acquire);
+        if std::mem::replace(&mut self.changes_version, version) != version {
+            // From the last look on, so that an outage that is over already is not missed.
+            self.world.set_changes(board.changes(), self.last_look);
+        }
+        self.last_look = now;
+        self.world.advance(now)
+    }
+
+    pub(super) fn view(&self) -> View<'_> {
+        View {
+            world: &self.world,
+            host: self.node.host(),
+        }
+    }
+
+    pub(super) fn process(&self) -> Slot {
+        self.node.member.slot
+    }
+
+    pub(super) fn random(&self) -> u64 {
+        EmulatedHost {
+            node: self.node.clone(),
+        }
+        .random()
+    }
+
+    pub(super) fn note(&self, message: String) {
+        self.node
+            .recorder
+            .note(FindingKind::ConnectionFailed, &message);
+    }
+
+    pub(super) fn watch(&mut self, process: Slot) {
+        if let Some(presence) = self.presence.as_mut().filter(|_| !self.world.real_network) {
+            presence.watch(process);
+        }
+    }
+
+    pub(super) fn pkey_index(&self, port: PortId, pkey: u16) -> Result<u16, Refusal> {
+        let pkeys = &self.world.spec(port).pkeys;
+        match pkeys.iter().position(|own| (own ^ pkey) & 0x7fff == 0) {
+            Some(index) => Ok(index as u16),
+            None => refuse(
+                Errno::EINVAL,
+                format!("{} lacks the pkey {pkey:#06x}", self.world.name(port)),
+            ),
+        }
+    }
+
+    pub(super) fn send(&self, path: &Path, process: Slot, message: &Message) {
+        // Without its source GID nothing can leave; the timeout will say so.
+        if let Ok(address) = path.address(&self.world) {
+            self.send_to(self.world.port(path.port).device, address, process, message);
+        }
+    }
+
+    pub(super) fn answer(&self, asked: &Mad, message: &Message) {
+        self.send_to(asked.device, asked.address, asked.process, message);
+    }
+
+    fn send_to(&self, device: usize, address: Address, process: Slot, message: &Message) {
+        // A datagram that cannot leave is as good as lost.
+        _ = self.node.send_mad(&Mad {
+            device,
+            address,
+            process,
+            bytes: message.encode(),
+        });
+    }
+
+    pub(super) fn path_back(&self, mad: &Mad) -> Result<(Attachment, Path), Refusal> {
+        match self.world.ports_of(self.node.host()).nth(mad.device) {
+            Some(port) => self.view().path_back(port, &mad.address),
+            None => refuse(Errno::ENODEV, "it arrived at no device"),
+        }
+    }
+
+    pub(super) fn claim(&self, claim: Claim) -> Result<(), Denied> {
+        self.node.member.process().has_ports.store(1, Release);
+        self.node
+            .member
+            .board
+            .ports
+            .claim(claim, &|process| self.node.member.is_alive(process))
+    }
+
+    pub(super) fn release(&self, claim: Claim) {
+        self.node.member.board.ports.release(claim);
+    }
+
+    pub(super) fn claims(&self, port: Port) -> Vec<Claim> {
+        self.node
+            .member
+            .board
+            .ports
+            .claims(port, &|process| self.node.member.is_alive(process))
+            .collect()
+    }
+
+    fn listener(&self, host: View<'_>, space: Space, address: SocketAddr) -> Option<Slot> {
+        let (claims, scope) = (
+            self.claims(port(host.host, space, address.port())),
+            scope(host, address.ip()),
+        );
+        let found = claims
+            .iter()
+            .find(|claim| claim.usage == Use::Listening && claim.scope.overlaps(scope));
+        found.map(|claim| claim.process)
+    }
+
+    /// A scenario's hosts share one real machine, so its addresses lead to a listener on any of
+    /// them, if this host has none.
+    pub(super) fn follow_listener(
+        &self,
+        from: &Attachment,
+        path: &mut Path,
+        space: Space,
+        to: SocketAddr,
+    ) {
+        let (here, ip) = (self.view(), to.ip().to_canonical());
+        if !here.is_alias(ip) || self.listener(here, space, to).is_some() {
+            return;
+        }
+        let mut listening = here
+            .hosts()
+            .filter(|host| self.listener(*host, space, to).is_some());
+        if let Some(other) = listening.find_map(|host| here.path_to_host(from, host, ip)) {
+            *path = Path {
+                traffic_class: path.traffic_class,
+                ..other
+            };
+        }
+    }
+
+    pub(super) fn seek(&self, path: &Path, space: Space, address: SocketAddr) -> Sought {
+        if self.world.real_network {
+            return Sought::Process(self.process());
+        }
+        let Some(to) = path.addressee(&self.world) else {
+            return Sought::OutOfReach;
+        };
+        let there = View {
+            host: self.world.port(to).host,
+            ..self.view()
+        };
+        if let Some(process) = self.listener(there, space, address) {
+            return Sought::Process(process);
+        }
+        if path.obstacle(&self.world).is_some() {
+            return Sought::OutOfReach;
+        }
+        let claims = self.claims(port(there.host, space, address.port()));
+        let (name, number) = (there.name(), address.port());
+        Sought::Nobody(match claims.iter().map(|claim| claim.usage).max() {
+            None => format!("nothing listens on port {number} of host {name}"),
+            Some(Use::Listening) => {
+                format!("host {name} listens on port {number}, but at another address")
+            }
+            Some(_) => format!(
+                "port {number} of host {name} is bound, but rdma_listen has not been called"
+            ),
+        })
+    }
+}
+
+/// The scope of a claim to one address, or to all of one family.
+pub(super) fn scope(host: View<'_>, ip: IpAddr) -> Scope {
+    let ip = ip.to_canonical();
+    let address = match host.subnets().position(|subnet| subnet.address == ip) {
+        _ if ip.is_unspecified() => 0,
+        Some(place) => 1 + (place as u16 & 0x3fff),
+        // One of the real machine's, which no list that processes share holds.
+        None => 0x8000 | crc32fast::hash(&Gid::from(ip).0) as u16,
+    };
+    Scope {
+        v4: ip.is_ipv4(),
+        v6: ip.is_ipv6(),
+        address,
+    }
+}

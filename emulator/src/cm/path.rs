@@ -1,0 +1,436 @@
+//! From IP addresses to devices and paths: what ARP, the routing table and the subnet
+//! administrator do on a real host. It reads the scenario, and sends nothing.
+
+use std::net::IpAddr;
+use std::sync::LazyLock;
+
+use softverbs_device::{Address, Errno, Gid, GidType, LinkLayer, Mtu, PortState, Subnet};
+
+use super::{Refusal, refuse};
+use crate::world::{ANY_PORT, PortId, Source, World};
+
+/// 0.54 s, as Linux gives RoCE.
+const ACK_TIMEOUT: u8 = 17;
+
+/// The device that an identifier is bound to.
+#[derive(Clone, Debug)]
+pub struct Attachment {
+    pub name: String,
+    pub gid: Gid,
+    pub pkey: u16,
+    pub(super) port: PortId,
+    pub(super) guid: u64,
+    pub(super) link_layer: LinkLayer,
+    pub(super) max_responder_resources: u8,
+    pub(super) max_initiator_depth: u8,
+    /// Whether it must send from `gid`, because the program bound that very address.
+    pinned: bool,
+    /// Where `gid` was last seen.
+    index: Option<u8>,
+}
+
+impl Attachment {
+    fn new(world: &World, port: PortId, source: Source, pinned: bool) -> Self {
+        let spec = world.spec(port);
+        let most = |limit: u32| limit.min(0xfe) as u8;
+        Self {
+            name: spec.name.clone(),
+            gid: source.gid,
+            pkey: spec.pkeys.first().copied().unwrap_or(0xffff),
+            port,
+            guid: spec.guid,
+            link_layer: spec.link_layer,
+            max_responder_resources: most(spec.limits.attr.max_qp_rd_atom),
+            max_initiator_depth: most(spec.limits.attr.max_qp_init_rd_atom),
+            pinned,
+            index: index_of(world, port, source.gid),
+        }
+    }
+
+    /// Says whether its address has just left the place that it had in the GID table.
+    pub(super) fn follow_gid(&mut self, world: &World) -> bool {
+        let before = std::mem::replace(&mut self.index, index_of(world, self.port, self.gid));
+        before.is_some() && before != self.index
+    }
+}
+
+/// The way to a peer. It holds the source GID by value, since the index may change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    pub(super) port: PortId,
+    pub(super) kind: GidType,
+    pub sgid: Gid,
+    pub dgid: Gid,
+    pub slid: u16,
+    pub dlid: u16,
+    pub pkey: u16,
+    pub mtu: Mtu,
+    pub sl: u8,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub flow_label: u32,
+    pub ack_timeout: u8,
+}
+
+impl Path {
+    fn new(world: &World, port: PortId, source: Source, to: PortId, dgid: Gid) -> Self {
+        let ours = world.spec(port);
+        let theirs = if to == ANY_PORT { ours } else { world.spec(to) };
+        let matches = |pkey: &u16| {
+            let mut others = theirs.pkeys.iter();
+            others.any(|other| (pkey ^ other) & 0x7fff == 0 && (pkey | other) & 0x8000 != 0)
+        };
+        let pkey = ours.pkeys.iter().copied().find(matches);
+        Self {
+            port,
+            kind: source.kind,
+            sgid: source.gid,
+            dgid,
+            slid: ours.lid,
+            dlid: theirs.lid,
+            pkey: pkey.or(ours.pkeys.first().copied()).unwrap_or(0xffff),
+            // Only a subnet administrator knows the far end's MTU; RoCE takes its own port's.
+            mtu: if world.is_infiniband(port) {
+                ours.mtu.min(theirs.mtu)
+            } else {
+                ours.mtu
+            },
+            sl: 0,
+            traffic_class: 0,
+            hop_limit: if source.kind == GidType::RoceV2 {
+                64
+            } else {
+                1
+            },
+            flow_label: 0,
+            ack_timeout: ACK_TIMEOUT,
+        }
+    }
+
+    pub(super) fn is_infiniband(&self) -> bool {
+        self.kind == GidType::InfiniBand
+    }
+
+    fn source(&self, world: &World) -> Result<Source, Refusal> {
+        let found =
+            sources(world, self.port).find(|it| (it.gid, it.kind) == (self.sgid, self.kind));
+        found.ok_or_else(|| Refusal {
+            errno: Errno::EADDRNOTAVAIL,
+            cause: format!(
+                "{} does not have the GID {} at present",
+                world.name(self.port),
+                self.sgid
+            ),
+        })
+    }
+
+    pub(super) fn address(&self, world: &World) -> Result<Address, Refusal> {
+        let mut address = Address::by_lid(1, self.dlid);
+        if !self.is_infiniband() || self.dgid.is_multicast() {
+            address.global = Address::by_gid(1, self.source(world)?.index, self.dgid).global;
+        }
+        if let Some(route) = &mut address.global {
+            (route.hop_limit, route.flow_label) = (self.hop_limit, self.flow_label);
+            route.traffic_class = self.traffic_class;
+        }
+        address.sl = self.sl;
+        Ok(address)
+    }
+
+    /// The port at the far end, whether or not it can be reached.
+    pub(super) fn addressee(&self, world: &World) -> Option<PortId> {
+        world.addressee(self.port, &self.address(world).ok()?)
+    }
+
+    /// Why packets do not get there, or answers do not get back.
+    pub(super) fn obstacle(&self, world: &World) -> Option<String> {
+        let there = self
+            .source(world)
+            .and_then(|source| Ok((source, self.address(world)?)));
+        let to = there.map_err(|refusal| refusal.cause);
+        match to.and_then(|(source, address)| world.route(self.port, Some(source), &address)) {
+            Ok(ANY_PORT) => None,
+            Ok(to) => world.obstacle(to, self.port),
+            Err(cause) => Some(cause),
+        }
+    }
+}
+
+fn sources(world: &World, port: PortId) -> impl Iterator<Item = Source> {
+    world.port(port).gids.iter().map(Source::from)
+}
+
+fn index_of(world: &World, port: PortId, gid: Gid) -> Option<u8> {
+    sources(world, port)
+        .find(|source| source.gid == gid)
+        .map(|source| source.index)
+}
+
+/// The entries that a port would use, the likeliest to reach `towards` first. As on Linux, a port
+/// that has RoCE v2 never uses v1 here.
+fn usable_sources(world: &World, port: PortId, towards: IpAddr) -> Vec<Source> {
+    let best = sources(world, port).map(|source| source.kind).max();
+    let mut usable: Vec<_> = sources(world, port)
+        .filter(|source| Some(source.kind) == best)
+        .collect();
+    let on_link = |source: &Source| {
+        let mut entries = world.port(port).gids.iter();
+        entries.any(|entry| entry.index == source.index && entry.subnet.contains(towards))
+    };
+    usable.sort_by_key(|source| {
+        let ip = source.gid.ip();
+        (
+            ip != towards,
+            ip.is_ipv4() != towards.is_ipv4(),
+            !on_link(source),
+            source.gid.is_link_local(),
+            ip.is_loopback(),
+        )
+    });
+    usable
+}
+
+/// One host's view of the world.
+#[derive(Clone, Copy)]
+pub(super) struct View<'a> {
+    pub world: &'a World,
+    pub host: usize,
+}
+
+impl View<'_> {
+    pub(super) fn subnets(self) -> impl Iterator<Item = Subnet> {
+        let interfaces = &self.world.scenario.hosts[self.host].interfaces;
+        interfaces
+            .iter()
+            .flat_map(|interface| interface.addresses.iter().copied())
+    }
+
+    pub(super) fn hosts(self) -> impl Iterator<Item = Self> {
+        (0..self.world.scenario.hosts.len()).map(move |host| Self { host, ..self })
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.world.scenario.hosts[self.host].name
+    }
+
+    fn owns(self, ip: IpAddr) -> bool {
+        self.subnets().any(|subnet| subnet.address == ip)
+    }
+
+    /// Whether `ip` means no more than "this machine": loopback, or one of the real machine's
+    /// addresses, which programs find for themselves. Such an address serves on every host.
+    pub(super) fn is_alias(self, ip: IpAddr) -> bool {
+        static REAL: LazyLock<Vec<IpAddr>> = LazyLock::new(|| {
+            let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+            interfaces.iter().map(if_addrs::Interface::ip).collect()
+        });
+        let unclaimed = || !self.world.real_network && !self.hosts().any(|host| host.owns(ip));
+        ip.is_loopback() || unclaimed() && REAL.contains(&ip)
+    }
+
+    /// The ports that are present, the active ones first.
+    fn ports(self) -> Vec<PortId> {
+        let port = |id: &PortId| self.world.port(*id);
+        let mut ports: Vec<_> = self
+            .world
+            .ports_of(self.host)
+            .filter(|id| port(id).present)
+            .collect();
+        ports.sort_by_key(|id| port(id).state != PortState::Active);
+        ports
+    }
+
+    /// The ports and GIDs that answer to one of this host's addresses, the likeliest first.
+    fn holders(self, ip: IpAddr) -> Vec<(PortId, Source)> {
+        let world = self.world;
+        let (alias, owned) = (self.is_alias(ip), self.owns(ip));
+        // IPoIB: on InfiniBand the addresses are not in the GID table.
+        let in_no_table = || {
+            !world.ports_of(self.host).any(|port| {
+                world
+                    .spec(port)
+                    .gids
+                    .iter()
+                    .any(|gid| gid.subnet.address == ip)
+            })
+        };
+        let mut holders = Vec::new();
+        for port in self.ports() {
+            let any = alias || owned && world.is_infiniband(port) && in_no_table();
+            let usable = usable_sources(world, port, ip).into_iter();
+            holders.extend(
+                usable
+                    .filter(|it| any || it.gid.ip() == ip)
+                    .map(|it| (port, it)),
+            );
+        }
+        holders
+    }
+
+    /// The device for a local address.
+    pub(super) fn locate(self, ip: IpAddr) -> Result<Attachment, Refusal> {
+        let (name, alias) = (self.name(), self.is_alias(ip));
+        match self.holders(ip).first() {
+            Some(&(port, source)) => Ok(Attachment::new(self.world, port, source, !alias)),
+            None if alias => refuse(
+                Errno::ENODEV,
+                format!("host {name} has no RDMA port with a GID"),
+            ),
+            None if self.owns(ip) => refuse(
+                Errno::ENODEV,
+                format!("no RDMA port of host {name} has {ip} in its GID table"),
+            ),
+            None => refuse(
+                Errno::EADDRNOTAVAIL,
+                format!("{ip} is not an address of host {name}{}", self.suggestion()),
+            ),
+        }
+    }
+
+    fn suggestion(self) -> String {
+        let mut routable = self
+            .subnets()
+            .filter(|it| !it.is_link_local() && !it.address.is_loopback());
+        let own = routable
+            .next()
+            .map(|subnet| format!("{} or ", subnet.address));
+        format!("; use {}127.0.0.1", own.unwrap_or_default())
+    }
+
+    /// The path to `ip`, from `bound` or else from the port that suits best.
+    pub(super) fn find_path(
+        self,
+        bound: Option<&Attachment>,
+        ip: IpAddr,
+    ) -> Result<(Attachment, Path), Refusal> {
+        let owner = self.hosts().find(|host| host.owns(ip));
+        let owner = if self.owns(ip) || self.is_alias(ip) {
+            Some(self)
+        } else {
+            owner
+        };
+        let targets: Vec<_> = match owner {
+            _ if ip.is_multicast() => vec![(ANY_PORT, ip.into())],
+            Some(owner) => owner
+                .holders(ip)
+                .into_iter()
+                .map(|(port, it)| (port, it.gid))
+                .collect(),
+            None if self.world.real_network => vec![(ANY_PORT, ip.into())],
+            None => return refuse(Errno::ETIMEDOUT, "no host of the scenario has that address"),
+        };
+        if let Some(owner) = owner.filter(|_| targets.is_empty()) {
+            return refuse(
+                Errno::ENODEV,
+                format!("no RDMA port of host {} has that address", owner.name()),
+            );
+        }
+        self.best_path(bound, &targets)
+    }
+
+    /// The path from `from` to any port of another host.
+    pub(super) fn path_to_host(self, from: &Attachment, other: Self, ip: IpAddr) -> Option<Path> {
+        let targets = other
+            .holders(ip)
+            .into_iter()
+            .map(|(port, it)| (port, it.gid));
+        let targets: Vec<_> = targets.filter(|(_, gid)| !gid.ip().is_loopback()).collect();
+        Some(self.best_path(Some(from), &targets).ok()?.1)
+    }
+
+    fn best_path(
+        self,
+        bound: Option<&Attachment>,
+        targets: &[(PortId, Gid)],
+    ) -> Result<(Attachment, Path), Refusal> {
+        let world = self.world;
+        let ports = bound.map_or_else(|| self.ports(), |bound| vec![bound.port]);
+        let pinned = bound.filter(|bound| bound.pinned).map(|bound| bound.gid);
+        let mut options = Vec::new();
+        for &(to, dgid) in targets {
+            let anywhere = to == ANY_PORT;
+            let alike =
+                |port: &&PortId| anywhere || world.is_infiniband(**port) == world.is_infiniband(to);
+            for &port in ports.iter().filter(alike) {
+                let fits = |source: &Source| {
+                    let one_family = source.gid.ip().is_ipv4() == dgid.ip().is_ipv4();
+                    pinned.is_none_or(|gid| gid == source.gid)
+                        && (one_family || world.is_infiniband(port))
+                };
+                let source = usable_sources(world, port, dgid.ip())
+                    .into_iter()
+                    .find(fits);
+                options.extend(
+                    source.map(|source| (Path::new(world, port, source, to, dgid), source, to)),
+                );
+            }
+        }
+        let best = options.into_iter().min_by_key(|(path, _, to)| {
+            let routed = *to != ANY_PORT && !world.on_one_link(path.port, *to);
+            (path.obstacle(world).is_some(), path.port != *to, routed)
+        });
+        let Some((path, source, to)) = best else {
+            return refuse(
+                Errno::ENODEV,
+                format!(
+                    "no RDMA port of host {} has a GID that could reach it",
+                    self.name()
+                ),
+            );
+        };
+        // ARP gets through wherever the cable does; a wrong GID type shows only later.
+        match world.obstacle(path.port, if to == ANY_PORT { path.port } else { to }) {
+            Some(cause) => refuse(Errno::ETIMEDOUT, cause),
+            None => Ok((
+                Attachment::new(world, path.port, source, !self.is_alias(source.gid.ip())),
+                path,
+            )),
+        }
+    }
+
+    /// A path from a device to a multicast group, whose GID is still to be filled in.
+    pub(super) fn path_to_group(self, from: &Attachment, group: IpAddr) -> Result<Path, Refusal> {
+        Ok(self.best_path(Some(from), &[(ANY_PORT, group.into())])?.1)
+    }
+
+    /// The path back to the sender of a datagram that arrived at `port`.
+    pub(super) fn path_back(
+        self,
+        port: PortId,
+        address: &Address,
+    ) -> Result<(Attachment, Path), Refusal> {
+        let route = address.global.unwrap_or_default();
+        let Some(source) = self.world.source(port, route.sgid_index) else {
+            return refuse(
+                Errno::EADDRNOTAVAIL,
+                format!("GID index {} is empty", route.sgid_index),
+            );
+        };
+        let path = Path {
+            dlid: address.dlid,
+            ..Path::new(self.world, port, source, ANY_PORT, route.dgid)
+        };
+        Ok((Attachment::new(self.world, port, source, true), path))
+    }
+
+    /// The local address that goes with a path to `destination`.
+    pub(super) fn source_for(self, path: &Path, destination: IpAddr) -> IpAddr {
+        let same_family = |ip: &IpAddr| ip.is_ipv4() == destination.is_ipv4();
+        if self.is_alias(destination) {
+            return destination;
+        }
+        let own = self
+            .subnets()
+            .filter(|own| same_family(&own.address))
+            .min_by_key(|own| {
+                (
+                    own.address != path.sgid.ip(),
+                    !own.contains(destination),
+                    own.address.is_loopback(),
+                    own.is_link_local(),
+                )
+            });
+        let gid = Some(path.sgid.ip()).filter(|ip| same_family(ip) && !path.is_infiniband());
+        gid.or(own.map(|own| own.address)).unwrap_or(destination)
+    }
+}

@@ -1,0 +1,359 @@
+//! Managers on the hosts of a simulation, with no thread: the test is their driver.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use rand_xoshiro::Xoshiro256PlusPlus;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+use softverbs_device::abi::cm::RDMA_PS_TCP;
+use softverbs_device::{Address, Errno, QpState, QpType};
+
+use super::message::captured;
+use crate::cm::EventKind::{self, *};
+use crate::cm::network::Network;
+use crate::cm::{ChannelId, Doorbell, Event, Id, Manager, Parameters};
+use crate::node::Mad;
+use crate::{Scenario, Simulation};
+
+const A: usize = 0;
+const B: usize = 1;
+
+struct Mute;
+
+impl Doorbell for Mute {
+    fn ring(&self) {}
+    fn unring(&self) {}
+}
+
+struct Process {
+    manager: Manager,
+    channel: ChannelId,
+    inbox: mpsc::Receiver<Mad>,
+}
+
+/// A process on host `a`, and one on host `b`.
+struct Pair {
+    simulation: Simulation,
+    ends: [Process; 2],
+}
+
+fn at(ip: &str) -> SocketAddr {
+    SocketAddr::new(ip.parse().unwrap(), 7174)
+}
+
+impl Pair {
+    fn new(scenario: &str, seed: u64) -> Self {
+        let simulation = Simulation::new(Scenario::builtin(scenario).unwrap(), seed);
+        let ends = ["a", "b"].map(|name| {
+            let (node, (sender, inbox)) = (simulation.host(name).node, mpsc::channel());
+            node.on_management(move |mad| _ = mad.map(|mad| sender.send(mad).ok()))
+                .unwrap();
+            let world = node.enter().unwrap().engine.nic.world.clone();
+            let mut manager = Manager::new(Network::new(node, world, None));
+            Process {
+                channel: manager.create_channel(Arc::new(Mute)),
+                manager,
+                inbox,
+            }
+        });
+        Self { simulation, ends }
+    }
+
+    fn inject(&mut self, rule: &str) {
+        self.simulation.inject(rule.parse().unwrap()).unwrap();
+        self.step();
+    }
+
+    fn step(&mut self) {
+        self.simulation.advance(Duration::from_millis(20));
+        for Process { manager, inbox, .. } in &mut self.ends {
+            manager.catch_up();
+            inbox.try_iter().for_each(|mad| manager.handle_mad(&mad));
+            manager.handle_timeout();
+        }
+    }
+
+    fn on(&mut self, side: usize) -> &mut Manager {
+        &mut self.ends[side].manager
+    }
+
+    #[track_caller]
+    fn expect(&mut self, side: usize, kind: EventKind, status: i32) -> Event {
+        for _ in 0..1000 {
+            let channel = self.ends[side].channel;
+            if let Some(event) = self.on(side).take_event(channel) {
+                assert_eq!(
+                    (event.kind, event.status),
+                    (kind, status),
+                    "{}",
+                    self.simulation.report()
+                );
+                return event;
+            }
+            self.step();
+        }
+        panic!("no {kind:?} in 20 s");
+    }
+
+    #[track_caller]
+    fn expect_cause(&self, words: &str) {
+        let report = self.simulation.report().to_string();
+        assert!(report.contains(words), "{report}");
+    }
+
+    /// The routable address of a host.
+    fn address(&mut self, side: usize) -> String {
+        let view = self.on(side).network.view();
+        let mut routable = view
+            .subnets()
+            .filter(|it| !it.is_link_local() && !it.address.is_loopback());
+        routable.next().unwrap().address.to_string()
+    }
+
+    fn id(&mut self, side: usize) -> Id {
+        let channel = self.ends[side].channel;
+        self.on(side)
+            .create_id(channel, RDMA_PS_TCP, QpType::Rc)
+            .unwrap()
+    }
+
+    fn listen(&mut self, side: usize, ip: &str) -> Id {
+        let id = self.id(side);
+        self.on(side).bind(id, at(ip)).unwrap();
+        self.on(side).listen(id, 0).unwrap();
+        id
+    }
+
+    fn dial(&mut self, ip: &str) -> Id {
+        let id = self.id(A);
+        self.on(A).resolve_address(id, None, at(ip)).unwrap();
+        self.expect(A, AddressResolved, 0);
+        self.on(A).resolve_route(id).unwrap();
+        self.expect(A, RouteResolved, 0);
+        self.on(A)
+            .connect(
+                id,
+                &Parameters {
+                    qp: 0x11,
+                    ..Parameters::default()
+                },
+            )
+            .unwrap();
+        id
+    }
+
+    /// Connects from `a` to a listener on `side`.
+    fn connect(&mut self, ip: &str, side: usize) -> (Id, Id) {
+        let client = self.dial(ip);
+        let server = self.expect(side, ConnectRequest, 0).id;
+        self.on(side)
+            .accept(
+                server,
+                &Parameters {
+                    qp: 0x22,
+                    ..Parameters::default()
+                },
+            )
+            .unwrap();
+        self.expect(A, ConnectResponse, 0);
+        self.on(A).establish(client).unwrap();
+        self.expect(side, Established, 0);
+        (client, server)
+    }
+}
+
+#[test]
+fn hosts_connect_by_address_and_by_loopback_in_awkward_worlds() {
+    for scenario in [
+        "two-hosts",
+        "infiniband",
+        "wrong-gid-index",
+        "gid-holes",
+        "first-port-down",
+        "rails",
+        "pkey-not-first",
+    ] {
+        let mut pair = Pair::new(scenario, 0);
+        pair.listen(B, "0.0.0.0");
+        for ip in [&pair.address(B), "127.0.0.1", "0.0.0.0"] {
+            let (client, server) = pair.connect(ip, B);
+            let (ours, _) = pair.on(A).qp_attr(client, QpState::Rtr).unwrap();
+            let (theirs, _) = pair.on(B).qp_attr(server, QpState::Rtr).unwrap();
+            assert_eq!(
+                (ours.dest_qp_num, theirs.dest_qp_num),
+                (0x22, 0x11),
+                "{scenario}"
+            );
+            assert_eq!(
+                (ours.sq_psn, ours.rq_psn),
+                (theirs.rq_psn, theirs.sq_psn),
+                "{scenario}"
+            );
+        }
+        // Loopback prefers the host's own listener.
+        pair.listen(A, "::");
+        pair.connect("127.0.0.1", A);
+        pair.connect("::1", A);
+        assert_eq!(pair.simulation.report().findings, [], "{scenario}");
+    }
+}
+
+#[test]
+fn roce_takes_the_requester_s_mtu_and_does_not_negotiate() {
+    let mut pair = Pair::new("mtu-mismatch", 0);
+    pair.listen(B, "0.0.0.0");
+    let own = pair.on(A).network.world.spec(0).mtu;
+    let address = pair.address(B);
+    let (_, server) = pair.connect(&address, B);
+    assert_eq!(
+        pair.on(B).qp_attr(server, QpState::Rtr).unwrap().0.path_mtu,
+        own
+    );
+    assert_ne!(pair.on(B).network.world.spec(1).mtu, own);
+}
+
+#[test]
+fn connections_come_and_go_under_packet_faults_and_leave_nothing() {
+    for seed in 0..10 {
+        println!("seed {seed}");
+        let mut pair = Pair::new("two-hosts", seed);
+        for action in ["drop", "duplicate", "reorder", "corrupt"] {
+            pair.inject(&format!("{action} probability=0.1"));
+        }
+        let listener = pair.listen(B, "0.0.0.0");
+        let (client, server) = pair.connect("198.18.0.2", B);
+        pair.on(A).destroy_id(client);
+        pair.expect(B, Disconnected, 0);
+        pair.on(B).destroy_id(server);
+        pair.on(B).destroy_id(listener);
+        while pair
+            .ends
+            .iter()
+            .any(|end| end.manager.poll_timeout().is_some())
+        {
+            pair.step();
+        }
+        for Process { manager, .. } in &pair.ends {
+            assert!(
+                manager.conversations.is_empty()
+                    && manager.openers.is_empty()
+                    && manager.claims.is_empty()
+            );
+        }
+    }
+}
+
+#[test]
+fn a_request_to_nobody_says_what_is_there_instead() {
+    let mut pair = Pair::new("two-hosts", 0);
+    pair.dial("198.18.0.2");
+    pair.expect(A, Rejected, 8);
+    pair.expect_cause("nothing listens on port 7174 of host b");
+
+    let id = pair.id(B);
+    pair.on(B).bind(id, at("127.0.0.1")).unwrap();
+    pair.dial("198.18.0.2");
+    pair.expect(A, Rejected, 8);
+    pair.expect_cause("rdma_listen has not been called");
+
+    pair.on(B).listen(id, 0).unwrap();
+    pair.dial("198.18.0.2");
+    pair.expect(A, Rejected, 8);
+    pair.expect_cause("at another address");
+}
+
+#[test]
+fn answers_that_cannot_return_make_both_ends_give_up() {
+    let mut pair = Pair::new("two-hosts", 0);
+    pair.inject("partition host=b to=a");
+    pair.listen(B, "0.0.0.0");
+    pair.dial("198.18.0.2");
+    pair.expect(B, ConnectRequest, 0);
+    pair.expect(A, Unreachable, -Errno::ETIMEDOUT.0);
+    pair.expect(B, Rejected, 4);
+    pair.expect_cause("in 16 tries: a partition stops packets from host b to host a");
+}
+
+#[test]
+fn an_address_behind_a_dead_port_does_not_resolve_until_it_is_back() {
+    let mut pair = Pair::new("two-hosts", 0);
+    pair.inject("port-down host=b for=30ms");
+    let id = pair.id(A);
+    pair.on(A)
+        .resolve_address(id, None, at("198.18.0.2"))
+        .unwrap();
+    pair.expect(A, AddressError, -Errno::ETIMEDOUT.0);
+    pair.expect_cause("of host b is down");
+    pair.step();
+    pair.on(A)
+        .resolve_address(id, None, at("198.18.0.2"))
+        .unwrap();
+    pair.expect(A, AddressResolved, 0);
+}
+
+#[test]
+fn even_a_brief_removal_is_told_and_frees_the_port() {
+    let mut pair = Pair::new("two-hosts", 0);
+    let listener = pair.listen(B, "198.18.0.2");
+    pair.inject("device-remove host=b for=1ms");
+    assert_eq!(pair.expect(B, DeviceRemoval, 0).id, listener);
+    assert_eq!(
+        pair.on(B).listen(listener, 0).unwrap_err().errno,
+        Errno::ENODEV
+    );
+    pair.listen(B, "198.18.0.2");
+    pair.connect("198.18.0.2", B);
+}
+
+#[test]
+fn a_moved_address_is_told_and_found_at_its_new_index() {
+    let mut pair = Pair::new("two-hosts", 0);
+    pair.listen(B, "0.0.0.0");
+    let (client, _) = pair.connect("198.18.0.2", B);
+    let index = |pair: &mut Pair| {
+        pair.on(A)
+            .qp_attr(client, QpState::Rtr)
+            .unwrap()
+            .0
+            .address
+            .global
+            .unwrap()
+            .sgid_index
+    };
+    let before = index(&mut pair);
+    pair.inject("gid-move host=a");
+    pair.expect(A, AddressChange, 0);
+    assert_ne!(index(&mut pair), before);
+    pair.on(A).disconnect(client).unwrap();
+    pair.expect(B, Disconnected, 0);
+}
+
+#[test]
+fn mangled_datagrams_overrun_no_backlog_and_disturb_no_connection() {
+    const SEED: u64 = 3;
+    let (mut pair, mut random) = (
+        Pair::new("two-hosts", 0),
+        Xoshiro256PlusPlus::seed_from_u64(SEED),
+    );
+    let listener = pair.id(B);
+    pair.on(B).bind(listener, at("0.0.0.0")).unwrap();
+    pair.on(B).listen(listener, 8).unwrap();
+    let (client, _) = pair.connect("198.18.0.2", B);
+    let address = Address::by_gid(1, 3, at("198.18.0.1").ip().into());
+    for mut bytes in captured("cm-connect").into_iter().cycle().take(2000) {
+        for _ in 0..4 {
+            bytes[random.next_u32() as usize % 200] = random.next_u32() as u8;
+        }
+        pair.on(B).handle_mad(&Mad {
+            device: 0,
+            address,
+            process: 0,
+            bytes,
+        });
+    }
+    assert_eq!(pair.on(B).endpoints.len(), 2 + 8, "seed {SEED}");
+    pair.on(B).destroy_id(listener);
+    pair.on(A).disconnect(client).unwrap();
+    pair.expect(B, Disconnected, 0);
+}

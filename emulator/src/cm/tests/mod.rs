@@ -1,0 +1,4 @@
+mod exchange;
+mod manager;
+mod message;
+mod ports;
