@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use softverbs_device::fiction::Fiction;
 
 use super::board::{Board, SLOTS};
+use super::interface::Adapter;
 use super::locks::Locks;
 use super::site::Processes;
 use super::{FabricError, FabricOptions, Member, cannot, random, runtime_dir};
@@ -57,6 +58,7 @@ pub(super) struct Launch {
 pub(super) struct Planned {
     pub launch: Launch,
     pub world: World,
+    pub adapter: Option<Adapter>,
 }
 
 pub(crate) fn join_enclosing_run() -> Result<Option<Arc<Node>>, FabricError> {
@@ -154,15 +156,15 @@ impl Launch {
 }
 
 impl Planned {
-    fn new(launch: Launch, scenario: Scenario) -> Result<Self, FabricError> {
-        if launch.interface.is_some() {
-            return Err(FabricError::Unsupported(
-                "this build cannot use a real interface".into(),
-            ));
+    fn new(launch: Launch, mut scenario: Scenario) -> Result<Self, FabricError> {
+        let adapter = launch.interface.as_deref().map(Adapter::find).transpose()?;
+        if let Some(adapter) = &adapter {
+            adapter.adapt(&mut scenario);
         }
         Ok(Self {
-            world: World::new(Arc::new(scenario), false),
+            world: World::new(Arc::new(scenario), adapter.is_some()),
             launch,
+            adapter,
         })
     }
 
@@ -229,7 +231,10 @@ impl Planned {
             world: self.world.clone(),
             fiction: self.fiction(host, &member),
             recorder: Recorder::new(journals, None, &self.world.scenario.hosts[host].name),
-            site: Box::new(Processes::new(launch.captures.clone())),
+            site: Box::new(Processes::new(
+                launch.captures.clone(),
+                self.adapter.clone(),
+            )),
             member,
             rules: &rules,
             strict: launch.strict,

@@ -1,6 +1,8 @@
 //! An emulated network among real processes.
 
+mod bare;
 mod board;
+mod interface;
 mod launch;
 mod locks;
 mod loopback;
@@ -108,6 +110,9 @@ impl Fabric {
             .map(|rule| planned.world.scenario.check(rule));
         let faults = faults.collect::<Result<Vec<_>, _>>()?;
         launch::refuse_holds(faults.iter().chain(&planned.world.scenario.faults))?;
+        if let Some(adapter) = &planned.adapter {
+            adapter.check_free()?;
+        }
         if let Some(path) = &options.pcap {
             let path = std::path::absolute(path).map_err(cannot("create", path))?;
             Capture::create(&path).map_err(cannot("create", &path))?;

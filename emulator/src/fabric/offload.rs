@@ -11,26 +11,53 @@ pub(super) const MOST_SEGMENTS: usize = 64;
 /// The largest UDP payload over IPv4.
 pub(super) const MOST_BYTES: usize = 65_507;
 
+#[cfg(target_os = "linux")]
+fn set_option(socket: &UdpSocket, level: i32, name: i32, value: libc::c_int) -> io::Result<()> {
+    use std::os::fd::AsRawFd;
+    let size = size_of_val(&value) as libc::socklen_t;
+    // SAFETY: the pointer and the size describe an int, which is what these options take.
+    match unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            level,
+            name,
+            (&raw const value).cast(),
+            size,
+        )
+    } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 /// Asks for segments to be received together. False if the kernel cannot do that.
 #[cfg(target_os = "linux")]
 pub(super) fn enable(socket: &UdpSocket) -> bool {
-    use std::os::fd::AsRawFd;
-    let (on, size): (libc::c_int, _) = (1, size_of::<libc::c_int>() as libc::socklen_t);
-    // SAFETY: the option's value is an int, and that is what the pointer and the size describe.
-    unsafe {
-        libc::setsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_UDP,
-            libc::UDP_GRO,
-            (&raw const on).cast(),
-            size,
-        ) == 0
+    set_option(socket, libc::SOL_UDP, libc::UDP_GRO, 1).is_ok()
+}
+
+/// Makes the IPv4 identification predictable, or accepts RoCE's empty UDP checksum over IPv6.
+#[cfg(target_os = "linux")]
+pub(super) fn prepare_for_roce(socket: &UdpSocket, is_ipv4: bool) -> io::Result<()> {
+    match is_ipv4 {
+        true => set_option(
+            socket,
+            libc::IPPROTO_IP,
+            libc::IP_MTU_DISCOVER,
+            libc::IP_PMTUDISC_DO,
+        ),
+        false => set_option(socket, libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1),
     }
 }
 
 #[cfg(not(target_os = "linux"))]
 pub(super) fn enable(_socket: &UdpSocket) -> bool {
     false
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn prepare_for_roce(_socket: &UdpSocket, _is_ipv4: bool) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// Sends `bytes` as datagrams of `segment` bytes each, of which the last may be shorter.

@@ -9,10 +9,13 @@ use std::sync::{Arc, OnceLock};
 use softverbs_device::{Backing, BoxFuture, Connection, Listener};
 
 use super::Birth;
+use super::bare::Bare;
+use super::interface::Adapter;
 use super::loopback::Loopback;
 use super::progress::Progress;
 use crate::link::{Capture, Captured, Link};
 use crate::node::{Node, Site};
+use crate::scenario::HostSpec;
 use crate::time::{Time, monotonic};
 use crate::world::PortId;
 
@@ -23,15 +26,17 @@ const POLLS_PER_YIELD: u32 = 16;
 
 pub(super) struct Processes {
     captures: Vec<PathBuf>,
+    adapter: Option<Adapter>,
     progress: OnceLock<Arc<Progress>>,
     empty_polls: AtomicU32,
     birth: Birth,
 }
 
 impl Processes {
-    pub(super) fn new(captures: Vec<PathBuf>) -> Self {
+    pub(super) fn new(captures: Vec<PathBuf>, adapter: Option<Adapter>) -> Self {
         Self {
             captures,
+            adapter,
             progress: OnceLock::new(),
             empty_polls: AtomicU32::new(0),
             birth: Birth::now(),
@@ -60,16 +65,18 @@ impl Site for Processes {
         let capture = (!self.captures.is_empty())
             .then(|| Capture::open(&self.captures))
             .transpose()?;
-        let ports = node
-            .scenario
-            .hosts
-            .iter()
-            .map(|host| host.devices.len() as PortId)
-            .sum();
-        let loopback = Loopback::bind(node.member.clone(), ports)?;
-        let progress = Progress::start(Arc::downgrade(node), vec![loopback.socket.clone()])?;
+        let ports_of =
+            |hosts: &[HostSpec]| hosts.iter().map(|host| host.devices.len() as PortId).sum();
+        let hosts = &node.scenario.hosts;
+        let (sockets, inner): (_, Box<dyn Link>) = if let Some(adapter) = &self.adapter {
+            let bare = Bare::bind(adapter, ports_of(&hosts[..node.host()]), node.member.slot)?;
+            (bare.sockets(), Box::new(bare))
+        } else {
+            let loopback = Loopback::bind(node.member.clone(), ports_of(hosts))?;
+            (vec![loopback.socket.clone() as _], Box::new(loopback))
+        };
+        let progress = Progress::start(Arc::downgrade(node), sockets)?;
         self.progress.get_or_init(|| progress);
-        let inner: Box<dyn Link> = Box::new(loopback);
         Ok(match capture {
             Some(capture) => Box::new(Captured { capture, inner }),
             None => inner,

@@ -110,7 +110,10 @@ impl EmulatedDevice {
     ) -> Poll<Result<T>> {
         let event = quietly(|| {
             self.node.call_uncounted(self.subject(call, None), |state| {
-                state.connect(&self.node)?;
+                // A real interface's one port is not for a program that only looks at the device.
+                if !state.engine.nic.world.real_network {
+                    state.connect(&self.node)?;
+                }
                 poll(&mut state.engine)
             })
         });

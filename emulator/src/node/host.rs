@@ -111,14 +111,7 @@ impl Host for EmulatedHost {
                     "its node is missing from /dev/infiniband; pass that folder into the container";
                 return Err(Refusal::new(Errno::ENOENT, cause));
             }
-            let context = nic.open(port);
-            // A real port is taken at once, so that a clash shows where it is expected.
-            if nic.world.real_network {
-                state
-                    .connect(&self.node)
-                    .inspect_err(|_| state.engine.close(context))?;
-            }
-            Ok(context)
+            Ok(nic.open(port))
         })?;
         Ok(Arc::new(EmulatedDevice {
             node: self.node.clone(),

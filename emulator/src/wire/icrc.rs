@@ -50,3 +50,40 @@ pub(crate) fn seal(network: &Network, packet: &mut [u8]) {
 pub(crate) fn is_intact(network: &Network, packet: &[u8]) -> bool {
     packet.len() >= SHORTEST && packet.ends_with(&compute(network, packet).to_le_bytes())
 }
+
+/// The CRC's polynomial, with x^0 in the top bit as in all the values below.
+const POLYNOMIAL: u32 = 0xedb8_8320;
+const ONE: u32 = 1 << 31;
+/// The value that gives [`ONE`] when multiplied by x.
+const INVERSE_OF_X: u32 = (ONE ^ POLYNOMIAL) << 1 | 1;
+
+fn multiply(a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    for term in (0..32).rev() {
+        product ^= b * (a >> term & 1);
+        b = (b >> 1) ^ (POLYNOMIAL * (b & 1));
+    }
+    product
+}
+
+/// The IPv4 identification that makes a packet's ICRC right, since a socket does not show it.
+///
+/// A CRC is linear, so the error against `network.id` is the difference between the two
+/// identifications, shifted past all that follows. Shifted back, it must fit in 16 bits.
+pub(crate) fn find_id(network: &Network, packet: &[u8]) -> Option<u16> {
+    let stated = packet.last_chunk().filter(|_| packet.len() >= SHORTEST)?;
+    let mut error = compute(network, packet) ^ u32::from_le_bytes(*stated);
+    if error == 0 || !network.is_ipv4() {
+        return (error == 0).then_some(network.id);
+    }
+    let (mut bits, mut power) = (8 * (16 + 8 + packet.len() - LENGTH), INVERSE_OF_X);
+    while bits > 0 {
+        if bits & 1 == 1 {
+            error = multiply(error, power);
+        }
+        (bits, power) = (bits >> 1, multiply(power, power));
+    }
+    u16::try_from(error)
+        .ok()
+        .map(|difference| network.id ^ difference.swap_bytes())
+}

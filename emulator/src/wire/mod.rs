@@ -9,7 +9,7 @@ mod opcode;
 mod tests;
 
 pub(crate) use header::{Header, Nak, Packet, Syndrome};
-pub(crate) use network::Network;
+pub(crate) use network::{Network, ROCE_PORT};
 pub(crate) use opcode::{Class, Opcode, Position};
 
 /// Packet sequence numbers, QP numbers and message sequence numbers have 24 bits.

@@ -94,3 +94,13 @@ fn sequence_numbers_compare_across_the_wrap() {
     assert_eq!(psn_distance(0xff_fffe, 1), 3);
     assert_eq!(psn_distance(1, 0xff_fffe), -3);
 }
+
+#[test]
+fn the_icrc_gives_away_the_ip_identification_and_still_catches_a_flipped_bit() {
+    for (network, mut packet) in captured() {
+        let unseen = Network { id: 0, ..network };
+        assert_eq!(icrc::find_id(&unseen, &packet), Some(network.id));
+        packet[9] ^= 1;
+        assert_eq!(icrc::find_id(&unseen, &packet), None);
+    }
+}

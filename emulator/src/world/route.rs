@@ -137,6 +137,12 @@ impl World {
         let dgid = address.global.map(|route| route.dgid);
         let is_multicast = dgid.is_some_and(Gid::is_multicast)
             && (!self.is_infiniband(from) || address.dlid >= FIRST_MULTICAST_LID);
+        if self.real_network && source.is_some_and(|source| source.kind != GidType::RoceV2) {
+            return Err("a socket cannot send RoCE v1; choose a v2 GID, such as index 3".into());
+        }
+        if self.real_network && is_multicast {
+            return Err("multicast is not sent on a real interface".into());
+        }
         if is_multicast || self.real_network {
             return Ok(ANY_PORT);
         }
