@@ -1,0 +1,203 @@
+//! Keeps a program's own sockets off the scenario's addresses. Most RDMA programs meet over TCP
+//! first; given a scenario's address or host name, they meet on loopback.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use libc::{addrinfo, msghdr, sockaddr, sockaddr_in, sockaddr_in6, socklen_t};
+use softverbs_device::Errno;
+use softverbs_device::fiction::Fiction;
+
+use crate::boundary::{self, Outcome};
+
+export!(unversioned: bind, connect, sendto, sendmsg, getaddrinfo);
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+union Storage {
+    v4: sockaddr_in,
+    v6: sockaddr_in6,
+}
+
+/// Whether the scenario lets this host use an address, to listen on or to reach.
+type Check = fn(&Fiction, IpAddr) -> Outcome;
+
+fn can_listen(fiction: &Fiction, address: IpAddr) -> Outcome {
+    Ok(fiction.check_local(address)?)
+}
+
+fn can_reach(fiction: &Fiction, address: IpAddr) -> Outcome {
+    Ok(fiction.route(address).map(drop)?)
+}
+
+/// Whether `address` is a fiction, which passes `check`. One that this machine really has is
+/// left alone: other programs know it by that address, and nothing sent to it leaves.
+#[inline(never)]
+fn is_fiction(address: IpAddr, check: Check) -> Outcome<bool> {
+    boundary::guard(|| {
+        let Some(fiction) = super::fiction().filter(|fiction| !fiction.real_network) else {
+            return Ok(false);
+        };
+        if !fiction.machines.iter().any(|host| host.owns(address))
+            || (if_addrs::get_if_addrs()?.iter()).any(|real| real.ip() == address)
+        {
+            return Ok(false);
+        }
+        check(fiction, address).map(|()| true)
+    })
+}
+
+/// Loopback with the same port and family, if `address` is a fiction.
+///
+/// # Safety
+///
+/// `address` must be NULL or have `length` bytes.
+#[inline]
+unsafe fn stand_in(
+    address: *const sockaddr,
+    length: socklen_t,
+    check: Check,
+) -> Outcome<Option<(Storage, socklen_t)>> {
+    let has = |size: usize| !address.is_null() && length as usize >= size;
+    if !has(size_of::<sockaddr_in>()) {
+        return Ok(None);
+    }
+    // SAFETY: the caller's promise, and each length is checked before it is read.
+    let (ip, storage, size) = unsafe {
+        match c_int::from(address.read_unaligned().sa_family) {
+            libc::AF_INET => {
+                let mut v4 = address.cast::<sockaddr_in>().read_unaligned();
+                let ip = IpAddr::from(v4.sin_addr.s_addr.to_ne_bytes());
+                v4.sin_addr.s_addr = Ipv4Addr::LOCALHOST.to_bits().to_be();
+                (ip, Storage { v4 }, size_of_val(&v4))
+            }
+            libc::AF_INET6 if has(size_of::<sockaddr_in6>()) => {
+                let mut v6 = address.cast::<sockaddr_in6>().read_unaligned();
+                let ip = Ipv6Addr::from(v6.sin6_addr.s6_addr).to_canonical();
+                v6.sin6_scope_id = 0;
+                v6.sin6_addr.s6_addr = match ip {
+                    IpAddr::V4(_) => Ipv4Addr::LOCALHOST.to_ipv6_mapped().octets(),
+                    IpAddr::V6(_) => Ipv6Addr::LOCALHOST.octets(),
+                };
+                (ip, Storage { v6 }, size_of_val(&v6))
+            }
+            _ => return Ok(None),
+        }
+    };
+    let replaced = !ip.is_loopback() && !ip.is_unspecified() && is_fiction(ip, check)?;
+    Ok(replaced.then_some((storage, size as socklen_t)))
+}
+
+/// Evaluates `$call` with `$address` and `$length` replaced, if they are a fiction.
+macro_rules! with_real {
+    ($address:ident, $length:ident, $check:expr, $call:expr) => {{
+        let Ok(replacement) = stand_in($address, $length, $check) else {
+            return -1;
+        };
+        let ($address, $length) = match &replacement {
+            Some((storage, size)) => ((&raw const *storage).cast(), *size),
+            None => ($address, $length),
+        };
+        $call
+    }};
+}
+
+type Address = *const sockaddr;
+
+unsafe extern "C-unwind" fn bind(fd: c_int, address: Address, length: socklen_t) -> c_int {
+    // SAFETY: the caller's arguments, or an address as good.
+    unsafe {
+        let next = next!(bind: fn(c_int, Address, socklen_t) -> c_int);
+        with_real!(address, length, can_listen, next(fd, address, length))
+    }
+}
+
+unsafe extern "C-unwind" fn connect(fd: c_int, address: Address, length: socklen_t) -> c_int {
+    // SAFETY: the caller's arguments, or an address as good.
+    unsafe {
+        let next = next!(connect: fn(c_int, Address, socklen_t) -> c_int);
+        with_real!(address, length, can_reach, next(fd, address, length))
+    }
+}
+
+unsafe extern "C-unwind" fn sendto(
+    fd: c_int,
+    data: *const c_void,
+    size: usize,
+    flags: c_int,
+    address: Address,
+    length: socklen_t,
+) -> isize {
+    // SAFETY: the caller's arguments, or an address as good.
+    unsafe {
+        let next =
+            next!(sendto: fn(c_int, *const c_void, usize, c_int, Address, socklen_t) -> isize);
+        with_real!(
+            address,
+            length,
+            can_reach,
+            next(fd, data, size, flags, address, length)
+        )
+    }
+}
+
+unsafe extern "C-unwind" fn sendmsg(fd: c_int, message: Option<&msghdr>, flags: c_int) -> isize {
+    let Some(mut message) = message.copied() else {
+        boundary::set_errno(Errno::EFAULT);
+        return -1;
+    };
+    let (address, length) = (message.msg_name as Address, message.msg_namelen);
+    // SAFETY: the caller's arguments, or an address as good.
+    unsafe {
+        let next = next!(sendmsg: fn(c_int, *const msghdr, c_int) -> isize);
+        with_real!(address, length, can_reach, {
+            (message.msg_name, message.msg_namelen) = (address as *mut c_void, length);
+            next(fd, &message, flags)
+        })
+    }
+}
+
+/// Room for the longest text of an IP address.
+type Numeric = [u8; 48];
+
+/// The address of the scenario's host of this name.
+#[inline(never)]
+fn resolve(name: &CStr, family: c_int) -> Option<Numeric> {
+    let found = boundary::guard(|| {
+        let find = || {
+            let fiction = super::fiction().filter(|fiction| !fiction.real_network)?;
+            let name = name.to_str().ok().filter(|name| *name != "localhost")?;
+            fiction.machines.iter().find(|host| host.name == name)?;
+            let addresses = fiction.resolve(&format!("{name}:0")).ok()?;
+            let suits =
+                |ip: &IpAddr| family != [libc::AF_INET, libc::AF_INET6][usize::from(ip.is_ipv4())];
+            let ip = addresses.iter().map(|address| address.ip()).find(suits)?;
+            let text = CString::new(ip.to_string()).ok()?.into_bytes();
+            Some(std::array::from_fn(|at| text.get(at).copied().unwrap_or(0)))
+        };
+        Ok(find())
+    });
+    found.ok()?
+}
+
+unsafe extern "C-unwind" fn getaddrinfo(
+    node: *const c_char,
+    service: *const c_char,
+    hints: Option<&addrinfo>,
+    found: *mut *mut addrinfo,
+) -> c_int {
+    let family = hints.map_or(libc::AF_UNSPEC, |hints| hints.ai_family);
+    let numeric_only = hints.is_some_and(|hints| hints.ai_flags & libc::AI_NUMERICHOST != 0);
+    // SAFETY: the caller's arguments, or a name as good.
+    unsafe {
+        let numeric = match node.is_null() || numeric_only {
+            true => None,
+            false => resolve(CStr::from_ptr(node), family),
+        };
+        let node = numeric.as_ref().map_or(node, |text| text.as_ptr().cast());
+        next!(getaddrinfo:
+            fn(*const c_char, *const c_char, Option<&addrinfo>, *mut *mut addrinfo) -> c_int)(
+            node, service, hints, found,
+        )
+    }
+}

@@ -1,0 +1,104 @@
+//! Completion channels.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use softverbs_device::abi::*;
+use softverbs_device::{Channel, Cq};
+use softverbs_emulator::face;
+
+use super::context::{Context, Owner};
+use super::cq::CompletionQueue;
+use super::events::Events;
+use crate::bell;
+use crate::boundary::{self, Out};
+use crate::object::{Handle, Kind};
+use crate::process::required;
+
+export!("IBVERBS_1.0": ibv_create_comp_channel, ibv_destroy_comp_channel);
+export!("IBVERBS_1.1": ibv_get_cq_event, ibv_ack_cq_events);
+
+pub(crate) struct CompletionChannel {
+    pub(super) owner: Arc<Owner>,
+    pub(super) channel: Channel,
+    pub(super) events: Arc<Events<Cq>>,
+}
+
+impl Kind for CompletionChannel {
+    type C = ibv_comp_channel;
+    const NAME: &str = "completion channel";
+}
+
+pub(crate) extern "C" fn ibv_create_comp_channel(
+    context: Handle<Context>,
+) -> *mut ibv_comp_channel {
+    const CALL: &str = "ibv_create_comp_channel";
+    boundary::pointer(|| {
+        let context = context.get(CALL)?;
+        let device = context.device(CALL)?;
+        let channel = device.create_channel()?;
+        let opened = Events::open(&device, move |device, cx| device.poll_cq_event(channel, cx));
+        let (events, fd) =
+            opened.inspect_err(|_| _ = face::quietly(|| device.destroy_channel(channel)))?;
+        let c = ibv_comp_channel {
+            context: context.pointer(),
+            fd,
+            refcnt: 0,
+        };
+        let state = CompletionChannel {
+            owner: Arc::clone(&context.owner),
+            channel,
+            events,
+        };
+        Ok(Handle::create(c, state))
+    })
+}
+
+pub(crate) extern "C" fn ibv_destroy_comp_channel(channel: Handle<CompletionChannel>) -> c_int {
+    const CALL: &str = "ibv_destroy_comp_channel";
+    boundary::status(|| {
+        let channel = channel.get(CALL)?;
+        let device = channel.owner.device(CALL)?;
+        device.destroy_channel(channel.channel)?;
+        channel.events.close();
+        channel.retire();
+        Ok(())
+    })
+}
+
+extern "C-unwind" fn ibv_get_cq_event(
+    channel: Handle<CompletionChannel>,
+    mut queue: Out<'_, *mut ibv_cq>,
+    mut cq_context: Out<'_, *mut c_void>,
+) -> c_int {
+    const CALL: &str = "ibv_get_cq_event";
+    bell::wait(
+        &mut || {
+            let channel = channel.get(CALL)?;
+            channel.owner.admit(CALL)?;
+            channel.events.fd()
+        },
+        &mut || {
+            let channel = channel.get(CALL)?;
+            let (queue, cq_context) = required(CALL, queue.as_mut().zip(cq_context.as_mut()))?;
+            let event = channel.events.take()?;
+            let subjects = channel.owner.subjects.lock();
+            let Some(subject) = event.and_then(|cq| subjects.cqs.get(&cq)) else {
+                return Ok(false);
+            };
+            subject.unacknowledged.add();
+            queue.write(subject.c().cast());
+            // SAFETY: the queue is alive. Programs may change this field, so it is read afresh.
+            cq_context.write(unsafe { (*subject.c()).cq_base.cq_context });
+            Ok(true)
+        },
+    )
+}
+
+extern "C" fn ibv_ack_cq_events(queue: Handle<CompletionQueue>, events: u32) {
+    boundary::nothing(|| {
+        let queue = queue.get("ibv_ack_cq_events")?;
+        queue.unacknowledged.acknowledge(events);
+        Ok(())
+    });
+}

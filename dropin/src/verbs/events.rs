@@ -1,0 +1,165 @@
+//! Carries a device's events to a descriptor, and counts their acknowledgements.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use softverbs_device::{Device, Errno, Result};
+use softverbs_emulator::FindingKind;
+
+use crate::bell::Bell;
+use crate::boundary::Outcome;
+use crate::process;
+
+type Source<T> = dyn Fn(&dyn Device, &mut Context<'_>) -> Poll<Result<T>> + Send + Sync;
+
+/// A queue of events that is its own waker: when woken, it fetches them and rings its bell.
+pub(super) struct Events<T> {
+    device: Weak<dyn Device>,
+    source: Box<Source<T>>,
+    /// Wakes not yet served. Whoever raises it from zero serves them all, which keeps the events
+    /// in order with no lock held while the device is polled.
+    wakes: AtomicUsize,
+    queue: Mutex<Queue<T>>,
+}
+
+struct Queue<T> {
+    /// `None` once closed.
+    bell: Option<Bell>,
+    events: VecDeque<T>,
+    /// Why no more will come.
+    end: Option<Errno>,
+}
+
+impl<T: Send + 'static> Events<T> {
+    /// Starts to listen, and gives the descriptor too.
+    pub(super) fn open(
+        device: &Arc<dyn Device>,
+        source: impl Fn(&dyn Device, &mut Context<'_>) -> Poll<Result<T>> + Send + Sync + 'static,
+    ) -> Outcome<(Arc<Self>, RawFd)> {
+        let bell = Bell::new()?;
+        let fd = bell.fd();
+        let events = Arc::new(Self {
+            device: Arc::downgrade(device),
+            source: Box::new(source),
+            wakes: AtomicUsize::new(0),
+            queue: Mutex::new(Queue {
+                bell: Some(bell),
+                events: VecDeque::new(),
+                end: None,
+            }),
+        });
+        events.wake_by_ref();
+        Ok((events, fd))
+    }
+
+    pub(super) fn fd(&self) -> Outcome<RawFd> {
+        let queue = self.queue.lock();
+        Ok(queue.bell.as_ref().ok_or(Errno::EBADF)?.fd())
+    }
+
+    fn fetch(self: &Arc<Self>) {
+        let Some(device) = self.device.upgrade() else {
+            return;
+        };
+        let waker = Waker::from(Arc::clone(self));
+        while let Poll::Ready(event) = (self.source)(&*device, &mut Context::from_waker(&waker)) {
+            let mut queue = self.queue.lock();
+            match event {
+                Ok(event) => queue.events.push_back(event),
+                Err(error) => queue.end = Some(error.errno()),
+            }
+            queue.bell.iter().for_each(Bell::ring);
+            if queue.end.is_some() {
+                return;
+            }
+        }
+    }
+
+    /// The event that a ring stood for, unless it has been withdrawn.
+    pub(super) fn take(&self) -> Outcome<Option<T>> {
+        let mut queue = self.queue.lock();
+        match (queue.events.pop_front(), queue.end) {
+            (None, Some(errno)) => {
+                // The descriptor stays readable, so that every waiter learns of the end.
+                queue.bell.iter().for_each(Bell::ring);
+                Err(errno.into())
+            }
+            (event, _) => Ok(event),
+        }
+    }
+
+    /// Withdraws the unread events of an object that has been destroyed.
+    pub(super) fn withdraw(&self, concerns: impl Fn(&T) -> bool) {
+        let queue = &mut *self.queue.lock();
+        queue.events.retain(|event| {
+            let withdrawn = concerns(event);
+            if withdrawn {
+                queue.bell.iter().for_each(Bell::unring);
+            }
+            !withdrawn
+        });
+    }
+
+    pub(super) fn close(&self) {
+        self.queue.lock().bell = None;
+    }
+}
+
+impl<T: Send + 'static> Wake for Events<T> {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if self.wakes.fetch_add(1, Ordering::AcqRel) != 0 {
+            return;
+        }
+        let mut serving = 1;
+        while serving != 0 {
+            self.fetch();
+            serving = self.wakes.fetch_sub(serving, Ordering::AcqRel) - serving;
+        }
+    }
+}
+
+/// The events of one object that the program has read and not yet acknowledged.
+#[derive(Default)]
+pub(super) struct Unacknowledged {
+    count: Mutex<u32>,
+    changed: Condvar,
+}
+
+impl Unacknowledged {
+    pub(super) fn add(&self) {
+        let mut count = self.count.lock();
+        *count = count.saturating_add(1);
+    }
+
+    pub(super) fn acknowledge(&self, events: u32) {
+        let mut count = self.count.lock();
+        *count = count.saturating_sub(events);
+        self.changed.notify_all();
+    }
+
+    /// Waits for the last acknowledgement, as libibverbs does before it frees an object. That is
+    /// a well-known way to hang, so a long wait is explained.
+    pub(super) fn wait(&self, call: &str) {
+        let mut count = self.count.lock();
+        let patience = Duration::from_secs(1);
+        self.changed
+            .wait_while_for(&mut count, |count| *count != 0, patience);
+        if *count != 0 {
+            let message = format!(
+                "{call} is waiting for {count} event(s) that were read and not acknowledged; \
+                 call ibv_ack_cq_events or ibv_ack_async_event first"
+            );
+            process::note(FindingKind::CallRefused, message);
+            self.changed.wait_while(&mut count, |count| *count != 0);
+        }
+    }
+}

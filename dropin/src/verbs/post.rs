@@ -1,0 +1,194 @@
+//! Posting lists of work requests.
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+
+use smallvec::{Array, SmallVec};
+use softverbs_device::abi::*;
+use softverbs_device::{Ah, Errno, Mr, Mw, PostError, QpType, RecvRequest, SendRequest};
+
+use super::address::AddressHandle;
+use super::context::Owner;
+use super::memory::MemoryRegion;
+use super::qp::QueuePair;
+use super::srq::SharedQueue;
+use super::window::MemoryWindow;
+use crate::boundary::{self, Failure, Out, Outcome};
+use crate::object::{Handle, Kind};
+use crate::process::refuse;
+
+/// Lists of up to this many requests are translated on the stack.
+pub(super) type Sends<'a> = [SendRequest<'a>; 64];
+type Receives<'a> = [RecvRequest<'a>; 256];
+
+/// More than any queue holds. It ends a list that loops.
+const LONGEST_LIST: usize = 1 << 16;
+
+/// Finds the objects that work requests point to.
+pub(super) struct Resolver<'a> {
+    pub call: &'a str,
+    pub owner: &'a Owner,
+}
+
+impl Resolver<'_> {
+    fn resolve<K: Kind, H>(
+        &self,
+        pointer: *mut K::C,
+        parts: impl FnOnce(&K) -> (&Owner, H),
+    ) -> Option<H> {
+        // SAFETY: the request's opcode says that the caller put such a pointer here.
+        let object = unsafe { Handle::<K>::from_raw(pointer) }.optional(self.call);
+        let (owner, handle) = parts(object.ok()??);
+        self.owner.check_owns(self.call, owner, K::NAME).ok()?;
+        Some(handle)
+    }
+}
+
+impl Handles for Resolver<'_> {
+    fn ah(&self, ah: *mut ibv_ah) -> Option<Ah> {
+        self.resolve(ah, |found: &AddressHandle| (&found.owner, found.ah))
+    }
+
+    fn mr(&self, mr: *mut ibv_mr) -> Option<Mr> {
+        self.resolve(mr, |found: &MemoryRegion| (&found.owner, found.mr))
+    }
+
+    fn mw(&self, mw: *mut ibv_mw) -> Option<Mw> {
+        self.resolve(mw, |found: &MemoryWindow| (&found.owner, found.mw))
+    }
+}
+
+/// A work request in a C list.
+trait Linked: Sized {
+    fn next(&self) -> *mut Self;
+
+    /// # Safety
+    ///
+    /// `first` must be NULL or head a list that outlives the iterator.
+    unsafe fn walk<'a>(first: *mut Self) -> impl Iterator<Item = &'a Self>
+    where
+        Self: 'a,
+    {
+        // SAFETY: the caller's promise.
+        let follow = |link: *mut Self| unsafe { link.as_ref() };
+        std::iter::successors(follow(first), move |request| follow(request.next()))
+    }
+}
+
+impl Linked for ibv_send_wr {
+    fn next(&self) -> *mut Self {
+        self.next
+    }
+}
+
+impl Linked for ibv_recv_wr {
+    fn next(&self) -> *mut Self {
+        self.next
+    }
+}
+
+/// Posts a list as far as it is good. `posted` counts the requests that were accepted.
+#[inline]
+fn post_list<W: Linked, A: Array>(
+    call: &str,
+    first: *mut W,
+    posted: &mut usize,
+    decode: impl Fn(&W) -> Result<A::Item, &'static str>,
+    post: impl FnOnce(&[A::Item]) -> Result<(), PostError>,
+) -> Outcome {
+    let mut requests = SmallVec::<A>::new();
+    let mut malformed = None;
+    // SAFETY: the caller of the verb gives a list.
+    for request in unsafe { W::walk(first) }.take(LONGEST_LIST) {
+        match decode(request) {
+            Ok(request) => requests.push(request),
+            Err(cause) => {
+                malformed = Some(cause);
+                break;
+            }
+        }
+    }
+    post(&requests).map_err(|refused| {
+        *posted = refused.posted;
+        Failure::from(refused.error)
+    })?;
+    *posted = requests.len();
+    malformed.map_or(Ok(()), |cause| Err(refuse(call, Errno::EINVAL, cause)))
+}
+
+/// Runs `post`, and points `bad` at the first request that it did not accept.
+#[inline]
+fn with_bad_request<W: Linked>(
+    first: *mut W,
+    bad: Out<'_, *mut W>,
+    post: impl FnOnce(&mut usize) -> Outcome,
+) -> c_int {
+    let mut posted = 0;
+    let status = boundary::status(|| post(&mut posted));
+    if let (true, Some(bad)) = (status != 0, bad) {
+        // SAFETY: the caller of the verb gives a list.
+        let refused = unsafe { W::walk(first) }.nth(posted);
+        bad.write(refused.map_or(first, |request| NonNull::from(request).as_ptr()));
+    }
+    status
+}
+
+pub(super) extern "C" fn post_send(
+    pair: Handle<QueuePair>,
+    first: *mut ibv_send_wr,
+    bad: Out<'_, *mut ibv_send_wr>,
+) -> c_int {
+    const CALL: &str = "ibv_post_send";
+    with_bad_request(first, bad, |posted| {
+        let pair = pair.get(CALL)?;
+        let device = pair.device(CALL)?;
+        let objects = Resolver {
+            call: CALL,
+            owner: &pair.owner,
+        };
+        post_list::<_, Sends<'_>>(
+            CALL,
+            first,
+            posted,
+            // SAFETY: a C caller makes the same promises.
+            |request| unsafe { request.decode(pair.kind == QpType::Ud, &objects) },
+            // SAFETY: as above.
+            |requests| unsafe { device.post_send(pair.qp, requests) },
+        )
+    })
+}
+
+fn decode_receive<'a>(request: &ibv_recv_wr) -> Result<RecvRequest<'a>, &'static str> {
+    // SAFETY: the caller of the verb keeps the request's list alive during the call.
+    unsafe { request.decode() }
+}
+
+pub(super) extern "C" fn post_recv(
+    pair: Handle<QueuePair>,
+    first: *mut ibv_recv_wr,
+    bad: Out<'_, *mut ibv_recv_wr>,
+) -> c_int {
+    const CALL: &str = "ibv_post_recv";
+    with_bad_request(first, bad, |posted| {
+        let pair = pair.get(CALL)?;
+        let device = pair.device(CALL)?;
+        // SAFETY: a C caller makes the same promises.
+        let post = |requests: &[_]| unsafe { device.post_recv(pair.qp, requests) };
+        post_list::<_, Receives<'_>>(CALL, first, posted, decode_receive, post)
+    })
+}
+
+pub(super) extern "C" fn post_srq_recv(
+    queue: Handle<SharedQueue>,
+    first: *mut ibv_recv_wr,
+    bad: Out<'_, *mut ibv_recv_wr>,
+) -> c_int {
+    const CALL: &str = "ibv_post_srq_recv";
+    with_bad_request(first, bad, |posted| {
+        let queue = queue.get(CALL)?;
+        let device = queue.owner.device(CALL)?;
+        // SAFETY: a C caller makes the same promises.
+        let post = |requests: &[_]| unsafe { device.post_srq_recv(queue.srq, requests) };
+        post_list::<_, Receives<'_>>(CALL, first, posted, decode_receive, post)
+    })
+}
