@@ -1,5 +1,6 @@
 //! The `softverbs` command.
 
+mod run;
 mod scenario;
 mod world;
 
@@ -14,11 +15,13 @@ const USAGE: u8 = 2;
 #[derive(Debug, Parser)]
 #[command(version)]
 enum Command {
+    Run(run::Args),
     Scenario(scenario::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Run(args) => run::main(args),
         Command::Scenario(args) => scenario::main(args),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,178 @@
+//! Unpacks the drop-in libraries that this program carries, and has a command load them.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, SystemTime};
+
+use miette::miette;
+use rustix::fs::StatVfsMountFlags;
+use rustix::process::geteuid;
+
+// `FILES`, as names and contents, and their `HASH`.
+include!(concat!(env!("OUT_DIR"), "/libraries.rs"));
+
+const CORE: &str = "libsoftverbs.so";
+const NO_LIBRARY: &str = "libsoftverbs-no-library.so";
+
+/// Names the folder of the enclosing run's libraries, which a nested run replaces.
+const FOLDER_VARIABLE: &str = "SOFTVERBS_LIBRARIES";
+
+/// Other versions' libraries are removed when they have gone unused for this long.
+const KEPT_FOR: Duration = Duration::from_secs(24 * 60 * 60);
+
+pub(super) struct Libraries {
+    folder: PathBuf,
+    /// A shared lock on the folder, which keeps it from being removed.
+    _in_use: File,
+}
+
+fn facades() -> impl Iterator<Item = &'static str> {
+    let names = FILES.iter().map(|(name, _)| *name);
+    names.filter(|name| ![CORE, NO_LIBRARY].contains(name))
+}
+
+impl Libraries {
+    /// Finds or writes them, in the first place that will do.
+    pub(super) fn unpack() -> miette::Result<Self> {
+        if FILES.is_empty() {
+            return Err(miette!("`softverbs run` works only on Linux"));
+        }
+        let places = [env::temp_dir(), "/tmp".into()].into_iter();
+        let places = places.chain(env::home_dir().map(|home| home.join(".cache")));
+        let mut problems = String::new();
+        for place in places.chain(["/var/tmp".into(), "/dev/shm".into()]) {
+            match Self::unpack_in(&place) {
+                Ok(libraries) => return Ok(libraries),
+                Err(error) => problems += &format!("\n{}: {error}", place.display()),
+            }
+        }
+        Err(miette!(
+            help = "set TMPDIR to a writable folder that allows execution",
+            "there is nowhere to unpack the drop-in libraries:{problems}"
+        ))
+    }
+
+    fn unpack_in(place: &Path) -> io::Result<Self> {
+        let versions = private_folder(place)?;
+        let folder = versions.join(HASH);
+        let is_new = !folder.exists();
+        let in_use = loop {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&folder)?;
+            let in_use = File::open(&folder)?;
+            // Where there are no locks, age alone protects it.
+            let _ = in_use.lock_shared();
+            if in_use.metadata()?.nlink() > 0 {
+                break in_use;
+            }
+        };
+        in_use.set_modified(SystemTime::now())?;
+        for (name, contents) in FILES {
+            let path = folder.join(name);
+            // Runs that start together each rename a whole copy into place.
+            if !fs::read(&path).is_ok_and(|found| found == *contents) {
+                let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
+                draft.write_all(contents)?;
+                draft.persist(path)?;
+            }
+        }
+        for name in facades() {
+            let _ = symlink(name, folder.join(name.trim_end_matches(".1")));
+        }
+        if is_new {
+            remove_unused(&versions);
+        }
+        Ok(Self {
+            folder,
+            _in_use: in_use,
+        })
+    }
+
+    /// Has `command` load them. On a host without libibverbs, it hides the system's instead.
+    pub(super) fn inject(&self, command: &mut Command, has_library: bool) {
+        let (mut preloaded, mut searched, mut auditors) = (vec![CORE], Vec::new(), Vec::new());
+        if has_library {
+            // Preloading beats a program's run path. The search path is for a script that sets
+            // LD_PRELOAD for its own ends.
+            preloaded.extend(facades());
+            searched.push(self.folder.clone());
+        } else {
+            auditors.push(self.folder.join(NO_LIBRARY));
+        }
+        let preloaded = preloaded.iter().map(|name| self.folder.join(name));
+        prepend(command, "LD_PRELOAD", preloaded.collect());
+        prepend(command, "LD_LIBRARY_PATH", searched);
+        prepend(command, "LD_AUDIT", auditors);
+        // AddressSanitizer otherwise refuses to start behind a preloaded library.
+        prepend(
+            command,
+            "ASAN_OPTIONS",
+            vec!["verify_asan_link_order=0".into()],
+        );
+        command.env(FOLDER_VARIABLE, &self.folder);
+    }
+}
+
+/// Puts `ours` first in a list with colons, in place of an enclosing run's entries.
+fn prepend(command: &mut Command, variable: &str, ours: Vec<PathBuf>) {
+    let enclosing = env::var_os(FOLDER_VARIABLE).filter(|folder| !folder.is_empty());
+    let is_ours = |entry: &PathBuf| {
+        ours.contains(entry) || enclosing.iter().any(|folder| entry.starts_with(folder))
+    };
+    let theirs = env::var_os(variable).filter(|list| !list.is_empty());
+    let theirs = theirs.iter().flat_map(env::split_paths);
+    let entries = ours
+        .iter()
+        .cloned()
+        .chain(theirs.filter(|entry| !is_ours(entry)));
+    let entries: Vec<OsString> = entries.map(PathBuf::into_os_string).collect();
+    match entries.is_empty() {
+        true => command.env_remove(variable),
+        false => command.env(variable, entries.join(":".as_ref())),
+    };
+}
+
+/// A folder in `place` that only this user can touch, and that the loader can load from.
+fn private_folder(place: &Path) -> io::Result<PathBuf> {
+    let user = geteuid().as_raw();
+    let folder = place
+        .canonicalize()?
+        .join(format!("softverbs-libraries-{user}"));
+    if (folder.as_os_str().as_bytes().iter()).any(|byte| b" :;$".contains(byte)) {
+        return Err(io::Error::other("the loader would split its path"));
+    }
+    if (rustix::fs::statvfs(place)?.f_flag).contains(StatVfsMountFlags::NOEXEC) {
+        return Err(io::Error::other("it is mounted noexec"));
+    }
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&folder)?;
+    let metadata = folder.symlink_metadata()?;
+    if !metadata.is_dir() || metadata.uid() != user || metadata.mode() & 0o077 != 0 {
+        let problem = format!("{} is not private to this user", folder.display());
+        return Err(io::Error::other(problem));
+    }
+    Ok(folder)
+}
+
+fn remove_unused(versions: &Path) {
+    for version in fs::read_dir(versions).into_iter().flatten().flatten() {
+        let Ok(folder) = File::open(version.path()) else {
+            continue;
+        };
+        let used = folder.metadata().and_then(|metadata| metadata.modified());
+        let is_old = used.is_ok_and(|used| used.elapsed().is_ok_and(|age| age > KEPT_FOR));
+        if is_old && folder.try_lock().is_ok() {
+            let _ = fs::remove_dir_all(version.path());
+        }
+    }
+}

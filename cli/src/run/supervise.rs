@@ -1,0 +1,100 @@
+//! Runs the command as if nothing stood between it and whoever started us.
+//!
+//! It stays in our process group, so the terminal and its signals reach it directly. Signals that
+//! are sent to us alone are passed on.
+#![allow(unsafe_code, reason = "signal masks have no safe interface")]
+
+use std::ffi::c_int;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitStatus};
+use std::{io, mem};
+
+use libc::{SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK, SIGCHLD, SIGHUP, SIGTSTP, sigset_t};
+use rustix::process::{self, Signal};
+
+fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
+    // SAFETY: zeroes are an empty set, and both calls only write to it.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&mut set);
+        for signal in signals {
+            libc::sigaddset(&mut set, signal);
+        }
+        set
+    }
+}
+
+/// Changes this thread's mask, and gives the previous one. It is async-signal-safe.
+fn mask(how: c_int, set: &sigset_t) -> sigset_t {
+    let mut previous = *set;
+    // SAFETY: both are valid sets.
+    unsafe { libc::pthread_sigmask(how, set, &mut previous) };
+    previous
+}
+
+pub(super) struct Supervisor {
+    held: sigset_t,
+    /// What we inherited, which the command inherits in turn.
+    inherited_mask: sigset_t,
+    inherited_sigchld: libc::sighandler_t,
+}
+
+impl Supervisor {
+    /// Holds signals back from now on. Call it before any thread starts.
+    pub(super) fn new() -> Self {
+        // The terminal must still be able to stop us when we write to it from the background.
+        let is_held = |signal: &c_int| ![libc::SIGTTIN, libc::SIGTTOU].contains(signal);
+        let held = set_of((1..=libc::SIGRTMAX()).filter(is_held));
+        Self {
+            held,
+            inherited_mask: mask(SIG_BLOCK, &held),
+            // SAFETY: no handler is installed. Were it ignored, the command's status would be lost.
+            inherited_sigchld: unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) },
+        }
+    }
+
+    pub(super) fn run(&self, mut command: Command) -> io::Result<ExitStatus> {
+        let (inherited_mask, inherited_sigchld) = (self.inherited_mask, self.inherited_sigchld);
+        // SAFETY: the closure makes only async-signal-safe calls.
+        unsafe {
+            command.pre_exec(move || {
+                libc::signal(SIGCHLD, inherited_sigchld);
+                mask(SIG_SETMASK, &inherited_mask);
+                // SIGKILL is the one signal that we cannot pass on ourselves.
+                Ok(process::set_parent_process_death_signal(Some(
+                    Signal::KILL,
+                ))?)
+            });
+        }
+        let mut child = command.spawn()?;
+        let pid = child.id() as libc::pid_t;
+        loop {
+            if let Some(status) = child.try_wait()? {
+                return Ok(status);
+            }
+            self.pass_on_next_signal(pid);
+        }
+    }
+
+    fn pass_on_next_signal(&self, child: libc::pid_t) {
+        // SAFETY: zeroes are a valid `siginfo_t`, and the call only writes to it.
+        let (signal, info) = unsafe {
+            let mut info: libc::siginfo_t = mem::zeroed();
+            (libc::sigwaitinfo(&self.held, &mut info), info)
+        };
+        // SAFETY: a signal from a process carries that process's id.
+        let from_another = info.si_code <= libc::SI_USER && unsafe { info.si_pid() } != child;
+        // The kernel signals the whole group, but for a hang-up, which goes to a session's leader.
+        let hung_up = signal == SIGHUP && process::getsid(None) == Ok(process::getpid());
+        if signal > 0 && (from_another || hung_up) {
+            // SAFETY: the child has not been reaped, so the id is still its own.
+            unsafe { libc::kill(child, signal) };
+        }
+        if signal == SIGTSTP {
+            let stop = set_of([SIGTSTP]);
+            let _ = process::kill_process(process::getpid(), Signal::TSTP);
+            mask(SIG_UNBLOCK, &stop);
+            mask(SIG_BLOCK, &stop);
+        }
+    }
+}

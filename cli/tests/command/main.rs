@@ -1,0 +1,4 @@
+//! The `softverbs` command, as its users meet it.
+
+mod run;
+mod support;

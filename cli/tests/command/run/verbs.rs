@@ -1,0 +1,56 @@
+//! The libibverbs face, through C programs built against the system's headers.
+
+use softverbs_tests::softverbs_run;
+
+use crate::support::{compiled, ended};
+
+/// Runs one case of a program under `--strict`, which must find this misuse or none.
+fn check(source: &str, case: &str, misuse: Option<&str>) {
+    let program = compiled(source, &["-libverbs"]);
+    let run = ended(softverbs_run(&["--strict"]).arg(program).arg(case));
+    assert!(!run.stderr.contains(" is false "), "{}", run.stderr);
+    assert_eq!(run.code, Some(misuse.is_some().into()), "{}", run.stderr);
+    assert!(run.stderr.contains(misuse.unwrap_or("")), "{}", run.stderr);
+}
+
+macro_rules! cases {
+    ($source:literal: $($case:ident $(=> $misuse:literal)?,)+) => {$(
+        #[test]
+        #[ignore = "needs libibverbs-dev"]
+        fn $case() {
+            check($source, stringify!($case), [$($misuse)?].first().copied());
+        }
+    )+};
+}
+
+cases! { "events.c":
+    a_channel_is_readable_only_while_it_holds_an_event,
+    destroying_a_queue_withdraws_its_unread_events,
+    destroying_a_queue_waits_for_acknowledgements,
+    a_signal_interrupts_a_wait,
+    a_restarting_signal_does_not,
+    waiting_threads_can_be_cancelled,
+    an_async_event_names_its_object,
+}
+
+cases! { "posting.c":
+    a_bad_request_is_pointed_at_and_those_before_it_run,
+    a_list_that_loops_fills_the_queue,
+    a_batch_is_posted_whole_or_not_at_all,
+    inline_data_is_copied_by_its_setter,
+    extended_polling_reads_each_field,
+    an_old_programs_struct_is_not_overrun,
+    what_is_lacking_gives_eopnotsupp,
+}
+
+cases! { "process.c":
+    many_threads_share_one_queue,
+    a_child_opens_afresh_while_its_parent_works,
+    inherited_handles_give_errors => "inherited-handle",
+    destroyed_handles_give_errors => "destroyed-handle",
+    another_contexts_objects_are_refused,
+    a_killed_peer_is_retry_exceeded,
+    exec_keeps_no_descriptor_and_can_start_again,
+    frequent_signals_do_no_harm,
+    unmapped_memory_gives_efault,
+}
