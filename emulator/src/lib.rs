@@ -21,6 +21,7 @@
 #[doc(hidden)]
 pub mod cm;
 mod engine;
+mod explore;
 mod fabric;
 #[doc(hidden)]
 pub mod face;
@@ -35,9 +36,12 @@ mod time;
 mod wire;
 mod world;
 
+pub use explore::{Counterexample, Verdict, explore};
 pub use fabric::{Fabric, FabricError, FabricOptions};
 pub use fault::Rule;
 pub use node::EmulatedHost;
 pub use report::{Finding, FindingKind, Report};
 pub use scenario::{Scenario, ScenarioError};
+#[doc(hidden)]
+pub use scenario::{parse_duration, parse_size};
 pub use simulation::Simulation;

@@ -10,6 +10,7 @@ use softverbs_device::{CompletionOpcode, Status};
 use super::{Action, Held, Rule, calls};
 use crate::ScenarioError;
 use crate::scenario::{HostSpec, Problem, value};
+use crate::wire::Opcode;
 
 const ACTIONS: &[&str] = &[
     "drop",
@@ -206,50 +207,17 @@ fn status(text: &str) -> Result<Status, Problem> {
     value::choice("error status", text, errors.map(|&s| (s.name(), s)))
 }
 
-fn packet_names() -> Vec<String> {
-    let mut names = Vec::new();
-    for service in ["RC", "UC"] {
-        for operation in ["SEND", "RDMA_WRITE"] {
-            for part in [
-                "FIRST",
-                "MIDDLE",
-                "LAST",
-                "ONLY",
-                "LAST_WITH_IMMEDIATE",
-                "ONLY_WITH_IMMEDIATE",
-            ] {
-                names.push(format!("{service}_{operation}_{part}"));
-            }
-        }
-    }
-    names.extend(
-        ["FIRST", "MIDDLE", "LAST", "ONLY"].map(|part| format!("RC_RDMA_READ_RESPONSE_{part}")),
-    );
-    names.extend(
-        [
-            "RC_RDMA_READ_REQUEST",
-            "RC_ACKNOWLEDGE",
-            "RC_ATOMIC_ACKNOWLEDGE",
-            "RC_COMPARE_SWAP",
-            "RC_FETCH_ADD",
-            "RC_SEND_LAST_WITH_INVALIDATE",
-            "RC_SEND_ONLY_WITH_INVALIDATE",
-            "UD_SEND_ONLY",
-            "UD_SEND_ONLY_WITH_IMMEDIATE",
-        ]
-        .map(String::from),
-    );
-    names
-}
-
 /// Whole words from the name of an opcode that the action can meet.
 fn opcode(text: &str, action: &Action) -> Result<String, Problem> {
-    let (what, names) = match action {
+    let (what, names): (_, Vec<_>) = match action {
         Action::Complete(_) | Action::Hold(Held::Completion) => {
             let names = CompletionOpcode::ALL.iter().map(ToString::to_string);
             ("completion opcode", names.collect())
         }
-        _ => ("packet opcode", packet_names()),
+        _ => {
+            let opcodes = (0..=u8::MAX).filter_map(Opcode::from_raw);
+            ("packet opcode", opcodes.map(|it| it.to_string()).collect())
+        }
     };
     let mut runs = Vec::new();
     for name in &names {

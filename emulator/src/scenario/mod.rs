@@ -21,6 +21,16 @@ pub(crate) use model::{DeviceSpec, Features, GidSpec, HostSpec, Limits, Stack};
 
 use crate::Rule;
 
+/// A time as rules spell it, for the command's own options.
+pub fn parse_duration(text: &str) -> Result<std::time::Duration, ScenarioError> {
+    Ok(value::duration(text.trim())?)
+}
+
+/// A size as scenarios spell it, for the command's own options.
+pub fn parse_size(text: &str) -> Result<u64, ScenarioError> {
+    Ok(value::size(text.trim())?)
+}
+
 impl Scenario {
     /// Reads the text of a scenario file.
     pub fn parse(text: &str) -> Result<Self, ScenarioError> {
