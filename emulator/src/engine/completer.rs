@@ -191,8 +191,10 @@ impl QueuePair {
             return; // A copy of the NAK that we are waiting out.
         }
         if allowed != ENDLESS_RNR_RETRIES && requester.rnr_retries >= allowed {
+            let remark = self.remark(nic, &[self.attr.dest_qp_num]);
+            let why = remark.map(|it| format!(" ({it})")).unwrap_or_default();
             let cause = format!(
-                "{} had no receive posted, and rnr_retry is {allowed}",
+                "{} had no receive posted{why}, and rnr_retry is {allowed}",
                 self.peer(nic)
             );
             return self.fail_oldest(nic, Failure::new(Status::RnrRetryExceeded, cause));

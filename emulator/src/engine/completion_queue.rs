@@ -305,6 +305,7 @@ impl Engine {
             .entries
             .len()
             .min(into.len());
+        let mut receives = 0;
         for place in &mut into[..count] {
             let Some(entry) = find(&mut nic.cqs, cq.0, context)?.entries.pop_front() else {
                 break;
@@ -313,6 +314,7 @@ impl Engine {
             if let Some(at_poll) = entry.at_poll {
                 at_poll.carry_out(nic, place);
             }
+            receives += u64::from(!matches!(entry.frees, Frees::Sends(_)));
             match (entry.frees, self.qps.get_mut(&place.qp_number)) {
                 (Frees::Sends(count), Some(qp)) => qp.sends.free_slots(count),
                 (Frees::Receive, Some(qp)) => qp.receives.free_slot(),
@@ -320,6 +322,7 @@ impl Engine {
                 (_, None) => {}
             }
         }
+        nic.arrivals += receives;
         Ok(count)
     }
 }

@@ -107,7 +107,6 @@ impl QueuePair {
         completion.flags.set(CompletionFlags::GRH, hop.global);
         (completion.src_qp, completion.pkey_index) = (header.source_qp, self.attr.pkey_index);
         (completion.slid, completion.sl) = (source_lid(&nic.world, hop), service_level(hop));
-        nic.arrivals += 1;
         self.complete_receive(nic, receive, completion, header.solicited);
         Ok(())
     }

@@ -74,7 +74,7 @@ pub(crate) struct Nic {
     pub armed_queues: usize,
     /// Counts the packets of operations that the program is not told about.
     pub one_sided_packets: u64,
-    /// Counts the packets from which the program could learn that a peer has made progress.
+    /// Counts the writes and completions from which the program could learn of a peer's progress.
     arrivals: u64,
     member: Arc<Member>,
     recorder: Arc<Recorder>,
@@ -176,6 +176,12 @@ impl Engine {
         else {
             return Err(format!("{} has no QP {number:#x}", nic.world.name(hop.to)));
         };
+        if let (QpState::Error, Some(cause)) = (qp.attr.state, &qp.cause) {
+            // The failure is reported already, and is what the sender needs to hear of.
+            let cause = format!("it is in ERR, since {cause}");
+            nic.member.board.remark(number, &cause, nic.now);
+            return Ok(());
+        }
         if matches!(
             qp.attr.state,
             QpState::Reset | QpState::Init | QpState::Error

@@ -111,12 +111,24 @@ impl Receive {
 }
 
 impl QueuePair {
-    pub(super) fn has_receives(&self, nic: &Nic) -> bool {
+    fn waiting<'a>(&'a self, nic: &'a Nic) -> &'a VecDeque<Receive> {
         let shared = self.srq.and_then(|srq| nic.srqs.get(&srq.0));
-        !shared
+        &shared
             .map_or(&self.receives, |shared| &shared.queue)
             .waiting
-            .is_empty()
+    }
+
+    pub(super) fn has_receives(&self, nic: &Nic) -> bool {
+        !self.waiting(nic).is_empty()
+    }
+
+    /// The ids and buffers of the receives that a message could still land in.
+    pub(super) fn open_receives<'a>(
+        &'a self,
+        nic: &'a Nic,
+    ) -> impl Iterator<Item = (u64, &'a Sges)> {
+        let receives = self.responder.receive.iter().chain(self.waiting(nic));
+        receives.map(|receive| (receive.id, &receive.sges))
     }
 
     pub(super) fn take_receive(&mut self, nic: &mut Nic) -> Option<Receive> {
@@ -124,6 +136,15 @@ impl QueuePair {
         if let Some(receive) = self.responder.receive.take() {
             return Some(receive);
         }
+        let taken = self.take_visible(nic);
+        if taken.is_none() && self.has_receives(nic) {
+            let cause = "a rule with 'delay what=receive' makes its receives late";
+            nic.member.board.remark(self.number, cause, nic.now);
+        }
+        taken
+    }
+
+    fn take_visible(&mut self, nic: &mut Nic) -> Option<Receive> {
         let Some(srq) = self.srq else {
             return self.receives.take(nic.now);
         };

@@ -262,7 +262,9 @@ impl QueuePair {
                 .replies
                 .add(reply, self.attr.max_dest_rd_atomic);
         }
-        nic.arrivals += 1;
+        // The program learns of a SEND only by polling, and from its own WRITE learns nothing.
+        let is_own = nic.process_of(self.attr.dest_qp_num) == nic.member.slot;
+        nic.arrivals += u64::from(class != Class::Send && !is_own);
         nic.one_sided_packets += u64::from(class != Class::Send && !header.opcode.has_immediate());
         let responder = &mut self.responder;
         responder.expected = psn_add(responder.expected, psns);

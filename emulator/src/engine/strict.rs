@@ -2,13 +2,14 @@
 //! make possible.
 
 use softverbs_device::{
-    Access, Completion, CompletionFlags, CompletionOpcode, Cq, Pd, Sge, Status,
+    Access, Completion, CompletionFlags, CompletionOpcode, Cq, Mr, Pd, QpState, Sge, Status,
 };
 
-use super::Nic;
 use super::keys::{Denied, total_length};
 use super::receive_queue::Sges;
 use super::refusal::Failure;
+use super::send_queue::Work;
+use super::{Context, Engine, Nic, Verdict};
 use crate::report::FindingKind;
 use crate::time::{MICROSECOND, MILLISECOND, Time};
 
@@ -87,6 +88,49 @@ pub(super) fn scramble(completion: &mut Completion) {
         (0x5a5a_5a5a, 0x5a5a_5a5a, 0x5a_5a5a);
     (completion.pkey_index, completion.slid, completion.sl) = (0x5a5a, 0x5a5a, 0xa);
     completion.flags = CompletionFlags::GRH | CompletionFlags::WITH_IMM;
+}
+
+impl Engine {
+    /// Deregisters a region, and in strict mode reports work that still owns part of it.
+    pub(crate) fn dereg_mr(&mut self, context: Context, mr: Mr) -> Verdict {
+        let key = self.nic.keys.by_handle(mr.0).map(|grant| grant.key);
+        self.nic.dereg_mr(context, mr)?;
+        if let Some(key) = key.filter(|_| self.nic.strict)
+            && let Some((qp_number, queue, id)) = self.owner_of(key)
+        {
+            let message = format!(
+                "the region of lkey {key:#x} was deregistered while {queue} work request {id:#x} of \
+                 QP {qp_number:#x} still owned it; first poll the completion, or destroy the QP"
+            );
+            self.nic
+                .recorder
+                .note(FindingKind::RegionDeregistered, &message);
+        }
+        Ok(())
+    }
+
+    /// The QP, the queue and the id of some work that the device may yet do with `lkey`.
+    fn owner_of(&self, lkey: u32) -> Option<(u32, &'static str, u64)> {
+        let nic = &self.nic;
+        // After an arrival the program may know from the peer that a send is over.
+        let may_be_over = |work: &Work| {
+            !work.psns.is_empty() && work.snapshot.is_some_and(|it| it.arrivals != nic.arrivals)
+        };
+        let working = [QpState::Rtr, QpState::Rts, QpState::Sqd];
+        let qps = self
+            .qps
+            .values()
+            .filter(|qp| working.contains(&qp.attr.state));
+        let owners = qps.filter_map(|qp| {
+            let sends = qp.sends.works.iter().filter(|work| !may_be_over(work));
+            let sends = sends.map(|work| ("send", (work.id, &work.sges)));
+            let mut all = sends.chain(qp.open_receives(nic).map(|it| ("receive", it)));
+            let uses = |sge: &Sge| sge.lkey == lkey && sge.length > 0;
+            let (queue, (id, _)) = all.find(|(_, (_, sges))| sges.iter().any(uses))?;
+            Some((qp.number, queue, id))
+        });
+        owners.min()
+    }
 }
 
 impl Nic {

@@ -204,7 +204,7 @@ impl Device for EmulatedDevice {
 
     fn dereg_mr(&self, mr: Mr) -> Result<()> {
         self.release("ibv_dereg_mr", None, |engine, context| {
-            engine.nic.dereg_mr(context, mr)
+            engine.dereg_mr(context, mr)
         })
     }
 
