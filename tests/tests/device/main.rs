@@ -13,3 +13,4 @@ mod departures;
 mod differential;
 mod duplicates;
 mod properties;
+mod trouble;
