@@ -1,6 +1,6 @@
 //! What the drop-in libraries need beyond the traits. Not public API.
 
-use softverbs_device::{DeviceAttr, GidEntry, PortAttr, Result};
+use softverbs_device::{DeviceAttr, GidEntry, PortAttr, Qp, Result, SendRequest};
 
 pub use crate::fabric::runtime_dir;
 pub use crate::node::quietly;
@@ -44,6 +44,19 @@ pub fn nics(host: &EmulatedHost) -> Vec<Nic> {
 /// empty for a call that concerns none.
 pub fn admit(host: &EmulatedHost, call: &'static str, device: &str) -> Result<()> {
     host.node.call(host.node.subject(call, device), |_| Ok(()))
+}
+
+/// Refuses a batch that `post_send` would take only in part; `ibv_wr_complete` posts all or none.
+pub fn check_batch(
+    host: &EmulatedHost,
+    device: &str,
+    qp: Qp,
+    requests: &[SendRequest<'_>],
+) -> Result<()> {
+    let node = &host.node;
+    let verdict = node.enter().map(|it| it.engine.check_batch(qp, requests));
+    let refuse = |refusal| node.refuse(node.subject("ibv_wr_complete", device), refusal);
+    verdict.unwrap_or(Ok(())).map_err(refuse)
 }
 
 /// Records what only the C face can see.

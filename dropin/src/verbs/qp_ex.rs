@@ -8,12 +8,13 @@ use parking_lot::ReentrantMutex;
 use smallvec::SmallVec;
 use softverbs_device::abi::*;
 use softverbs_device::{Errno, QpType, SendFlags};
+use softverbs_emulator::face;
 
 use super::post::{Resolver, Sends};
 use super::qp::QueuePair;
 use crate::boundary::{self, Outcome};
 use crate::object::{Handle, Object};
-use crate::process::refuse;
+use crate::process::{self, refuse};
 use crate::slot::*;
 
 export!("IBVERBS_1.6": ibv_qp_to_qp_ex);
@@ -29,10 +30,10 @@ pub(super) fn operations(kind: QpType) -> u64 {
     const CONNECTED: u64 = DATAGRAM
         | IBV_QP_EX_WITH_RDMA_WRITE
         | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
-        | IBV_QP_EX_WITH_SEND_WITH_INV
         | IBV_QP_EX_WITH_LOCAL_INV
         | IBV_QP_EX_WITH_BIND_MW;
     const RELIABLE: u64 = CONNECTED
+        | IBV_QP_EX_WITH_SEND_WITH_INV
         | IBV_QP_EX_WITH_RDMA_READ
         | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
         | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
@@ -110,8 +111,12 @@ impl Batch {
         let requests: SmallVec<Sends<'_>> = (self.mistake.map_or(Ok(()), Err))
             .and_then(|()| self.requests.iter().map(decode).collect())
             .map_err(|cause| refuse(CALL, Errno::EINVAL, cause))?;
+        let device = pair.device(CALL)?;
+        if requests.len() > 1 {
+            face::check_batch(process::host()?, device.name(), pair.qp, &requests)?;
+        }
         // SAFETY: a C caller makes the same promises.
-        let posted = unsafe { pair.device(CALL)?.post_send(pair.qp, &requests) };
+        let posted = unsafe { device.post_send(pair.qp, &requests) };
         posted.map_err(|refused| refused.error.into())
     }
 

@@ -20,6 +20,7 @@ use crate::memory::{Lent, Unmapped};
 use crate::report::FindingKind;
 use crate::scenario::Features;
 use crate::time::Time;
+use crate::wire::MASK_24;
 
 pub(super) struct Work {
     pub id: u64,
@@ -130,21 +131,10 @@ impl QueuePair {
         Err(Refusal::new(Errno::ENOMEM, cause).misuse(FindingKind::UnsignalledOverflow))
     }
 
-    fn post(
-        &mut self,
-        nic: &mut Nic,
-        request: &SendRequest<'_>,
-        lend: impl Fn(&Sge) -> Lent,
-    ) -> Verdict {
+    /// The list that a request really uses, and whether it is inline data.
+    fn check<'a>(&self, nic: &Nic, request: &SendRequest<'a>) -> Verdict<(&'a [Sge], bool)> {
         use CompletionOpcode::*;
-        let SendRequest {
-            id,
-            operation,
-            mut sges,
-            mut flags,
-            ..
-        } = *request;
-        let (state, caps, opcode) = (self.attr.state, self.attr.caps, opcode(&operation));
+        let (state, caps, opcode) = (self.attr.state, self.attr.caps, opcode(&request.operation));
         if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr) {
             refuse!(
                 EINVAL,
@@ -153,11 +143,12 @@ impl QueuePair {
             );
         }
         self.check_operation(nic, request)?;
-        if matches!(opcode, BindWindow | LocalInvalidate) {
-            sges = &[];
-        }
+        let sges = match opcode {
+            BindWindow | LocalInvalidate => &[],
+            _ => request.sges,
+        };
         // Drivers ignore the flag on other operations, and so programs leave it set.
-        let is_inline = flags.contains(SendFlags::INLINE) && matches!(opcode, Send | Write);
+        let is_inline = request.flags.contains(SendFlags::INLINE) && matches!(opcode, Send | Write);
         let length = total_length(sges).try_into().unwrap_or(u32::MAX);
         if is_inline {
             within(
@@ -174,6 +165,20 @@ impl QueuePair {
                 caps.max_send_sge,
             )?;
         }
+        Ok((sges, is_inline))
+    }
+
+    fn post(
+        &mut self,
+        nic: &mut Nic,
+        request: &SendRequest<'_>,
+        lend: impl Fn(&Sge) -> Lent,
+    ) -> Verdict {
+        use CompletionOpcode::*;
+        let (id, operation, mut flags) = (request.id, request.operation, request.flags);
+        let (state, opcode) = (self.attr.state, opcode(&operation));
+        let (mut sges, is_inline) = self.check(nic, request)?;
+        let length = total_length(sges).try_into().unwrap_or(u32::MAX);
         let is_datagram = self.kind == QpType::Ud;
         let destination = is_datagram
             .then(|| nic.destination(self, request))
@@ -230,6 +235,27 @@ impl QueuePair {
 }
 
 impl Engine {
+    /// Whether the queue would take every one of these requests.
+    pub(crate) fn check_batch(&self, qp: Qp, requests: &[SendRequest<'_>]) -> Verdict {
+        let found = self.qps.get(&(qp.0 as u32 & MASK_24));
+        let (Some(qp), Some(first)) = (found, requests.first()) else {
+            return Ok(());
+        };
+        for request in requests {
+            qp.check(&self.nic, request)?;
+        }
+        qp.check_room(first.id)?;
+        let free = u64::from(qp.attr.caps.max_send_wr) - (qp.sends.posted - qp.sends.freed);
+        let (count, number) = (requests.len(), qp.number);
+        if count as u64 > free {
+            refuse!(
+                ENOMEM,
+                "a batch of {count} does not fit the {free} free send slots of QP {number:#x}"
+            );
+        }
+        Ok(())
+    }
+
     /// `lend` gives the memory of inline data, which has no key.
     pub(crate) fn post_send(
         &mut self,

@@ -75,7 +75,7 @@ impl Node {
     }
 
     #[cold]
-    fn refuse(&self, subject: Subject<'_>, refusal: Refusal) -> Error {
+    pub(crate) fn refuse(&self, subject: Subject<'_>, refusal: Refusal) -> Error {
         let error = Error::call(subject.call, subject.device, refusal.errno, refusal.cause);
         if !QUIET.get() || refusal.kind == FindingKind::InheritedHandle {
             self.recorder.note(refusal.kind, &error.to_string());

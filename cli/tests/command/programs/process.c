@@ -131,7 +131,7 @@ static void exec_keeps_no_descriptor_and_can_start_again(struct rig *rig)
 {
 	DIR *descriptors = opendir("/proc/self/fd");
 	for (struct dirent *entry; (entry = readdir(descriptors));)
-		if (atoi(entry->d_name) >= rig->context->cmd_fd)
+		if (atoi(entry->d_name) > STDERR_FILENO)
 			CHECK(fcntl(atoi(entry->d_name), F_GETFD) & FD_CLOEXEC);
 	CHECK(!post_empty(rig, IBV_WR_RDMA_WRITE, 0));
 	CHECK(!execl("/proc/self/exe", "again", "frequent_signals_do_no_harm", NULL));

@@ -165,6 +165,7 @@ struct test_case {
 		for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) \
 			if (argc == 2 && !strcmp(argv[1], cases[i].name)) { \
 				alarm(120);                             \
+				closefrom(3);                           \
 				set_up(&rig);                           \
 				cases[i].run(&rig);                     \
 				return 0;                               \
