@@ -135,6 +135,8 @@ impl World {
         let mut attr = spec.limits.attr.clone();
         attr.fw_ver = env!("CARGO_PKG_VERSION").to_owned();
         attr.node_guid = spec.guid;
+        // A locally administered OUI, so no vendor's; the GUIDs derive from it.
+        attr.vendor_id = 0x02_5356;
         attr.phys_port_cnt = 1;
         attr.atomics = !spec.missing.contains(Features::ATOMICS);
         attr.flags = DeviceFlags::CURRENT_QP_STATE
