@@ -67,7 +67,7 @@ impl Capture {
         } else {
             0x86dd
         };
-        let network = hop.network.encode(packet.len());
+        let network = hop.network.encode_for_capture(packet);
         let data = [
             &mac(hop.to),
             &mac(hop.from),

@@ -25,6 +25,15 @@ pub(crate) struct Network {
     pub flow_label: u32,
 }
 
+/// The Internet checksum (RFC 1071) of parts of even length.
+fn checksum(parts: &[&[u8]]) -> u16 {
+    let words = parts.iter().flat_map(|part| part.as_chunks().0);
+    !words.fold(0, |sum: u16, &word| {
+        let (sum, carry) = sum.overflowing_add(u16::from_be_bytes(word));
+        sum + u16::from(carry)
+    })
+}
+
 impl Network {
     pub(crate) fn is_ipv4(&self) -> bool {
         self.source.ip().is_ipv4() && self.destination.ip().is_ipv4()
@@ -58,16 +67,21 @@ impl Network {
     pub(crate) fn encode(&self, length: usize) -> SmallVec<[u8; 96]> {
         let mut bytes = self.unchecked(length);
         if self.is_ipv4() {
-            let words = bytes[..20]
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&word| u16::from_be_bytes(word));
-            let sum = words.fold(0, |sum: u16, word| {
-                let (sum, carry) = sum.overflowing_add(word);
-                sum + u16::from(carry)
-            });
-            bytes[10..12].copy_from_slice(&(!sum).to_be_bytes());
+            let sum = checksum(&[&bytes[..20]]);
+            bytes[10..12].copy_from_slice(&sum.to_be_bytes());
+        }
+        bytes
+    }
+
+    /// The same for a capture. RoCE leaves the UDP checksum 0, for which Wireshark flags each IPv6
+    /// packet; the ICRC does not cover it.
+    pub(crate) fn encode_for_capture(&self, packet: &[u8]) -> SmallVec<[u8; 96]> {
+        let mut bytes = self.encode(packet.len());
+        if !self.is_ipv4() {
+            let (length, addresses_and_udp) = (&bytes[4..6], &bytes[8..]);
+            let sum = checksum(&[length, &[0, UDP_PROTOCOL], addresses_and_udp, packet]);
+            let sum = if sum == 0 { 0xffff } else { sum };
+            bytes[46..].copy_from_slice(&sum.to_be_bytes());
         }
         bytes
     }

@@ -19,6 +19,7 @@ macro_rules! on_both_networks {
     };
 }
 
+mod capture;
 mod changes;
 mod explore;
 mod faults;
