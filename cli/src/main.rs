@@ -2,6 +2,7 @@
 
 mod run;
 mod scenario;
+mod sweep;
 mod world;
 
 use std::process::ExitCode;
@@ -16,12 +17,14 @@ const USAGE: u8 = 2;
 #[command(version)]
 enum Command {
     Run(run::Args),
+    Sweep(sweep::Args),
     Scenario(scenario::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
+        Command::Sweep(args) => sweep::main(args),
         Command::Scenario(args) => scenario::main(args),
     };
     outcome.unwrap_or_else(|error| {

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use miette::{IntoDiagnostic, miette};
 use softverbs_emulator::{Scenario, ScenarioError};
 
+/// List, show and check scenarios
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     #[command(subcommand)]

@@ -1,5 +1,6 @@
 //! The options that choose the emulated world, which every subcommand that runs in one shares.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use softverbs_emulator::{FabricOptions, Scenario};
@@ -35,6 +36,24 @@ pub(crate) struct World {
 }
 
 impl World {
+    /// The same options, for another run of the command.
+    pub(crate) fn arguments(&self) -> Vec<OsString> {
+        let single = [
+            ("--scenario", self.scenario.clone().map(OsString::from)),
+            ("--host", self.host.clone().map(OsString::from)),
+            ("--seed", self.seed.map(|seed| seed.to_string().into())),
+            ("--fabric", self.fabric.clone().map(OsString::from)),
+            ("--interface", self.interface.clone().map(OsString::from)),
+        ];
+        let faults = self
+            .faults
+            .iter()
+            .map(|rule| ("--fault", Some(rule.into())));
+        let given = single.into_iter().chain(faults);
+        let pairs = given.filter_map(|(name, value)| Some([name.into(), value?]));
+        pairs.flatten().collect()
+    }
+
     pub(crate) fn options(&self) -> miette::Result<FabricOptions> {
         let mut options = FabricOptions::default();
         options.scenario = self
