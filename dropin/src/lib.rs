@@ -15,6 +15,7 @@ mod fork;
 mod object;
 mod process;
 mod provider;
+mod rdmacm;
 mod slot;
 mod system;
 mod vendor;

@@ -32,7 +32,6 @@ pub use endpoint::{Description, Membership};
 pub use event::{Destination, Detail, Doorbell, Event, EventKind, Parameters};
 pub use manager::{Manager, Setting};
 pub use message::Ece;
-pub use network::host_addresses;
 pub use path::{Attachment, Path};
 pub(crate) use ports::PortTable;
 pub(crate) use presence::remove_if_abandoned;

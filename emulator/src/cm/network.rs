@@ -72,17 +72,6 @@ pub(super) fn port(host: usize, space: Space, number: u16) -> Port {
     }
 }
 
-/// The addresses that the name of one of the scenario's hosts stands for.
-pub fn host_addresses(host: &EmulatedHost, name: &str) -> Vec<IpAddr> {
-    let fiction = &host.node.fiction;
-    let known =
-        !fiction.real_network && fiction.machines.iter().any(|machine| machine.name == name);
-    let found = known
-        .then(|| fiction.resolve(&format!("{name}:0")).ok())
-        .flatten();
-    found.iter().flatten().map(SocketAddr::ip).collect()
-}
-
 impl Network {
     pub(super) fn new(node: Arc<Node>, world: World, presence: Option<Presence>) -> Self {
         Self {

@@ -1,0 +1,226 @@
+//! Hands events to the program, after doing to its identifiers and QPs what each calls for.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr;
+
+use softverbs_device::abi::cm::{
+    cm_event_param, rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_ud_param,
+};
+use softverbs_emulator::cm::{ChannelId, Destination, Detail, Event, EventKind, Id};
+
+use super::identifier::{self, Call};
+use super::{Known, admit, library, multicast, tell};
+use crate::boundary::{Failure, Outcome, minus_one};
+use crate::object::{Handle, Kind};
+
+export!("RDMACM_1.0": rdma_ack_cm_event, rdma_event_str);
+
+/// An event that the program has taken.
+pub(super) struct Taken {
+    /// The identifier that cannot be destroyed until this is acknowledged.
+    owner: Id,
+    _private_data: Detail,
+}
+
+impl Kind for Taken {
+    type C = rdma_cm_event;
+    const NAME: &'static str = "CM event";
+}
+
+/// The channel's next event; NULL if there was none, or none that the program is to see.
+pub(super) fn take(name: &'static str, channel: ChannelId) -> Outcome<*mut rdma_cm_event> {
+    let mut identifiers = library(name)?.identifiers.lock();
+    let Some(mut event) = tell(name, |manager| manager.take_event(channel))? else {
+        return Ok(ptr::null_mut());
+    };
+    let owner = event.listener.unwrap_or(event.id);
+    let Some(known) = identifiers.get(&owner) else {
+        return Ok(ptr::null_mut());
+    };
+    let call = Call {
+        name,
+        object: known.object,
+    };
+    let mut c = rdma_cm_event {
+        id: call.object.c(),
+        ..rdma_cm_event::default()
+    };
+    if event.listener.is_some() {
+        let Ok(newcomer) = adopt(call, event.id, &mut identifiers) else {
+            tell(name, |manager| manager.destroy_id(event.id))?;
+            return Ok(ptr::null_mut());
+        };
+        (c.listen_id, c.id) = (c.id, newcomer);
+    } else if !act_on(call, &mut event) {
+        return Ok(ptr::null_mut());
+    }
+    identifiers
+        .entry(owner)
+        .and_modify(|known| known.unacknowledged += 1);
+    (c.event, c.status, c.param) = (event.kind as u32, event.status, param(&event.detail));
+    Ok(Handle::create(
+        c,
+        Taken {
+            owner,
+            _private_data: event.detail,
+        },
+    ))
+}
+
+/// Makes the C struct for a request, after its listener's.
+fn adopt(listener: Call, id: Id, identifiers: &mut HashMap<Id, Known>) -> Outcome<*mut rdma_cm_id> {
+    let (channel, context, ps) = listener.fields(|c| (c.channel, c.context, c.ps));
+    let c = rdma_cm_id {
+        channel,
+        context,
+        ps,
+        ..rdma_cm_id::default()
+    };
+    let call = identifier::wrap(listener.name, id, listener.object.kind, c);
+    let synchronous = listener.private().synchronous;
+    let ready = call.refresh().and_then(|()| match synchronous {
+        true => call.move_to(ptr::null_mut()),
+        false => Ok(()),
+    });
+    if let Err(failure) = ready {
+        return call.discard().and(Err(failure));
+    }
+    identifiers.insert(
+        id,
+        Known {
+            object: call.object,
+            unacknowledged: 0,
+        },
+    );
+    Ok(call.object.c())
+}
+
+/// Does the library's part, which may change the event. Says whether the program is to see it.
+fn act_on(call: Call, event: &mut Event) -> bool {
+    let has_qp = call.fields(|c| !c.qp.is_null());
+    let (outcome, otherwise) = match (event.kind, &event.detail) {
+        (EventKind::AddressResolved, _) => (call.refresh(), EventKind::AddressError),
+        (EventKind::RouteResolved, _) => (call.refresh(), EventKind::RouteError),
+        (EventKind::ConnectResponse, _) if has_qp => {
+            event.kind = EventKind::Established;
+            let outcome = call
+                .connect_qp()
+                .and_then(|()| call.ask(|manager, id| manager.establish(id)));
+            if outcome.is_err() {
+                call.private().failed = true;
+                let _ = call.stop_qp();
+            }
+            (outcome, EventKind::ConnectError)
+        }
+        (EventKind::Rejected | EventKind::Disconnected, _) if call.private().failed => {
+            return false;
+        }
+        (EventKind::Rejected, _) => {
+            let _ = call.stop_qp();
+            return true;
+        }
+        (
+            _,
+            Detail::Group {
+                to, receives: true, ..
+            },
+        ) if has_qp => (multicast::attach(call, to), EventKind::MulticastError),
+        _ => return true,
+    };
+    if let Err(Failure(errno)) = outcome {
+        (event.kind, event.status) = (otherwise, -errno.positive().0);
+    }
+    true
+}
+
+/// It points into `detail`'s heap.
+fn param(detail: &Detail) -> cm_event_param {
+    let data = |private: &[u8]| {
+        if private.is_empty() {
+            ptr::null()
+        } else {
+            private.as_ptr().cast()
+        }
+    };
+    let datagram = |private_data, private_data_len, to: &Destination| rdma_ud_param {
+        private_data,
+        private_data_len,
+        ah_attr: (&to.address).into(),
+        qp_num: to.qp,
+        qkey: to.qkey,
+    };
+    let mut param = cm_event_param::default();
+    match detail {
+        Detail::None => {}
+        Detail::Connection(given) => {
+            param.conn = rdma_conn_param {
+                private_data: data(&given.private),
+                private_data_len: given.private.len() as u8,
+                responder_resources: given.responder_resources,
+                initiator_depth: given.initiator_depth,
+                flow_control: given.flow_control.into(),
+                retry_count: given.retry,
+                rnr_retry_count: given.rnr_retry,
+                srq: given.srq.into(),
+                qp_num: given.qp,
+            };
+        }
+        Detail::Datagram { private, to } => {
+            param.ud = datagram(data(private), private.len() as u8, to)
+        }
+        Detail::Group { token, to, .. } => {
+            param.ud = datagram(ptr::with_exposed_provenance(*token), 0, to)
+        }
+        // SAFETY: the union is larger than a u64, and as aligned.
+        Detail::Word(word) => unsafe { (&raw mut param).cast::<u64>().write(*word) },
+    }
+    param
+}
+
+pub(super) fn acknowledge(name: &'static str, event: Handle<Taken>) -> Outcome {
+    let (event, library) = (event.get(name)?, library(name)?);
+    let owner = event.owner;
+    event.retire();
+    library
+        .identifiers
+        .lock()
+        .entry(owner)
+        .and_modify(|known| known.unacknowledged -= 1);
+    library.acknowledged.notify_all();
+    Ok(())
+}
+
+extern "C" fn rdma_ack_cm_event(event: Handle<Taken>) -> c_int {
+    const CALL: &str = "rdma_ack_cm_event";
+    // Acknowledged even if a rule fails the call, or its identifier could never be destroyed.
+    minus_one(|| acknowledge(CALL, event).and_then(|()| admit(CALL)))
+}
+
+extern "C" fn rdma_event_str(event: u32) -> *const c_char {
+    const NAMES: [&CStr; 19] = [
+        c"RDMA_CM_EVENT_ADDR_RESOLVED",
+        c"RDMA_CM_EVENT_ADDR_ERROR",
+        c"RDMA_CM_EVENT_ROUTE_RESOLVED",
+        c"RDMA_CM_EVENT_ROUTE_ERROR",
+        c"RDMA_CM_EVENT_CONNECT_REQUEST",
+        c"RDMA_CM_EVENT_CONNECT_RESPONSE",
+        c"RDMA_CM_EVENT_CONNECT_ERROR",
+        c"RDMA_CM_EVENT_UNREACHABLE",
+        c"RDMA_CM_EVENT_REJECTED",
+        c"RDMA_CM_EVENT_ESTABLISHED",
+        c"RDMA_CM_EVENT_DISCONNECTED",
+        c"RDMA_CM_EVENT_DEVICE_REMOVAL",
+        c"RDMA_CM_EVENT_MULTICAST_JOIN",
+        c"RDMA_CM_EVENT_MULTICAST_ERROR",
+        c"RDMA_CM_EVENT_ADDR_CHANGE",
+        c"RDMA_CM_EVENT_TIMEWAIT_EXIT",
+        c"RDMA_CM_EVENT_ADDRINFO_RESOLVED",
+        c"RDMA_CM_EVENT_ADDRINFO_ERROR",
+        c"RDMA_CM_EVENT_USER",
+    ];
+    NAMES
+        .get(event as usize)
+        .unwrap_or(&c"UNKNOWN EVENT")
+        .as_ptr()
+}
