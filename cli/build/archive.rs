@@ -16,7 +16,7 @@ lto = "fat"
 codegen-units = 1
 "#;
 
-/// Quick to build again, yet fast enough for programs that move real amounts of data.
+/// Quick to build again. Copies are in assembly, so the checksum is all that needs optimising.
 const DEVELOPMENT: &str = r#"
 [profile.dropin]
 inherits = "dev"
@@ -24,9 +24,6 @@ debug = false
 
 [profile.dropin.package]
 crc32fast.opt-level = 3
-softverbs-device.opt-level = 1
-softverbs-dropin.opt-level = 1
-softverbs-emulator.opt-level = 1
 "#;
 
 /// The source of another of our crates, if it lies beside this one: in a checkout, or unpacked.
