@@ -5,6 +5,7 @@
 )]
 
 use std::fmt::Debug;
+use std::os::fd::RawFd;
 use std::task::{Context, Poll};
 
 use crate::{
@@ -49,6 +50,28 @@ pub trait Device: Debug + Send + Sync {
     /// The memory must stay allocated until the region is deregistered. With a remote right,
     /// peers may use that right at any moment until then.
     unsafe fn reg_mr(&self, pd: Pd, span: Span, access: Access) -> Result<Region>;
+
+    /// Registers part of a dma-buf, such as a GPU's memory. `span.addr` is the offset into it. The
+    /// descriptor may be closed afterwards. Unless a device says otherwise, this is EOPNOTSUPP.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Device::reg_mr`]. `fd` must not be closed during the call.
+    unsafe fn reg_dmabuf_mr(
+        &self,
+        pd: Pd,
+        fd: RawFd,
+        span: Span,
+        access: Access,
+    ) -> Result<Region> {
+        let (_, cause) = ((pd, fd, span, access), "the device has no dma-buf support");
+        Err(crate::Error::call(
+            "ibv_reg_dmabuf_mr",
+            self.name(),
+            crate::Errno::EOPNOTSUPP,
+            cause,
+        ))
+    }
 
     /// Changes a region, whose keys may change with it.
     ///

@@ -27,6 +27,8 @@ pub struct Machine {
     pub has_library: bool,
     /// Its interfaces, `lo` among them.
     pub interfaces: Vec<Interface>,
+    /// For each of its GPUs, the NIC that is nearest.
+    pub gpus: Vec<Option<String>>,
 }
 
 impl Machine {
@@ -64,6 +66,11 @@ impl Fiction {
     /// The host that looks.
     pub fn machine(&self) -> &Machine {
         &self.machines[self.here]
+    }
+
+    /// Whether any host has a GPU. If none has, the machine's own are left alone.
+    pub fn has_gpus(&self) -> bool {
+        self.machines.iter().any(|host| !host.gpus.is_empty())
     }
 
     /// The identity of a process on that host.

@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::{BoxFuture, Connection, Device, DeviceInfo, Interface, Listener, Result};
+use crate::{BoxFuture, Connection, Device, DeviceInfo, Interface, Listener, Result, gpu};
 
 /// What stands behind a host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +57,16 @@ pub trait Host: Debug + Send + Sync {
 
     /// Opens a device by name.
     fn open(&self, name: &str) -> Result<Arc<dyn Device>>;
+
+    /// Its GPUs, or why there is none. This makes no context on any.
+    fn gpus(&self) -> gpu::Result<Vec<gpu::Info>> {
+        Err(gpu::Error::NoDriver("the host has no GPU".into()))
+    }
+
+    /// Opens a GPU by number, which makes a context on that one alone.
+    fn open_gpu(&self, ordinal: u32) -> gpu::Result<Arc<dyn gpu::Gpu>> {
+        Err(gpu::Error::NoSuchGpu { ordinal, count: 0 })
+    }
 
     /// How many bytes this process may register; `None` for no limit.
     fn memlock_limit(&self) -> Option<u64>;

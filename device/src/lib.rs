@@ -12,11 +12,14 @@ mod address;
 mod attributes;
 mod bootstrap;
 mod completion;
+#[cfg_attr(not(feature = "cuda"), path = "cuda/absent.rs")]
+mod cuda;
 mod device;
 mod errno;
 mod error;
 #[doc(hidden)]
 pub mod fiction;
+pub mod gpu;
 mod handle;
 mod host;
 mod ibverbs;

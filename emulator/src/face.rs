@@ -3,6 +3,7 @@
 use softverbs_device::{DeviceAttr, GidEntry, PortAttr, Qp, Result, SendRequest};
 
 pub use crate::fabric::runtime_dir;
+pub use crate::gpu::{DRIVER_VERSION, EmulatedGpu, Turn};
 pub use crate::node::quietly;
 use crate::{EmulatedHost, FindingKind};
 
@@ -57,6 +58,11 @@ pub fn check_batch(
     let verdict = node.enter().map(|it| it.engine.check_batch(qp, requests));
     let refuse = |refusal| node.refuse(node.subject("ibv_wr_complete", device), refusal);
     verdict.unwrap_or(Ok(())).map_err(refuse)
+}
+
+/// Opens a GPU, with the calls that only libcuda has.
+pub fn open_gpu(host: &EmulatedHost, ordinal: u32) -> softverbs_device::gpu::Result<EmulatedGpu> {
+    EmulatedGpu::open(&host.node, ordinal)
 }
 
 /// Records what only the C face can see.

@@ -26,6 +26,7 @@ mod fabric;
 #[doc(hidden)]
 pub mod face;
 mod fault;
+mod gpu;
 mod link;
 mod memory;
 mod node;

@@ -52,6 +52,11 @@ impl Device for Ibverbs {
         unsafe { self.register(pd, span, access) }
     }
 
+    unsafe fn reg_dmabuf_mr(&self, pd: Pd, fd: i32, span: Span, access: Access) -> Result<Region> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_dma_buf(pd, fd, span, access) }
+    }
+
     unsafe fn rereg_mr(&self, mr: Mr, change: RegionChange) -> Result<Region> {
         // SAFETY: the caller's promise.
         unsafe { self.reregister(mr, change) }

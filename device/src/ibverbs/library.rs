@@ -87,6 +87,7 @@ functions! {
     }
     optional {
         c"IBVERBS_1.8" ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
+        c"IBVERBS_1.12" ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, u32) -> *mut ibv_mr;
         c"IBVERBS_1.11" _ibv_query_gid_ex(
             *mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize
         ) -> c_int;

@@ -60,6 +60,31 @@ impl Ibverbs {
 
     /// # Safety
     ///
+    /// As for [`Device::reg_dmabuf_mr`](crate::Device::reg_dmabuf_mr).
+    pub(super) unsafe fn register_dma_buf(
+        &self,
+        pd: Pd,
+        fd: i32,
+        span: Span,
+        access: Access,
+    ) -> Result<Region> {
+        let call = "ibv_reg_dmabuf_mr";
+        let too_old = || self.error(call, Errno::EOPNOTSUPP, "it needs rdma-core 34 or later");
+        let register = self.library.ibv_reg_dmabuf_mr.ok_or_else(too_old)?;
+        let pds = self.pds.read();
+        let pd = *pds
+            .get(pd.0)
+            .ok_or_else(|| self.stale(call, "protection domain"))?;
+        let (length, rights) = (span.length as usize, access.bits());
+        // SAFETY: the table keeps the domain alive, and the caller answers for the memory.
+        unsafe {
+            let made = object(|| register(pd, span.addr, length, span.iova, fd, rights));
+            Ok(self.adopt_region(made.map_err(self.failure(call))?))
+        }
+    }
+
+    /// # Safety
+    ///
     /// As for [`Device::rereg_mr`](crate::Device::rereg_mr).
     pub(super) unsafe fn reregister(&self, mr: Mr, change: RegionChange) -> Result<Region> {
         let call = "ibv_rereg_mr";

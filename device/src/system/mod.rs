@@ -16,7 +16,7 @@ use crate::fiction::{self, Fiction};
 use crate::ibverbs::{Ibverbs, Library};
 use crate::{
     Backing, BoxFuture, Connection, Device, DeviceInfo, Error, Host, Identity, Interface, Listener,
-    Result,
+    Result, cuda, gpu,
 };
 
 /// The machine that the program runs on, with the NICs that its libibverbs finds.
@@ -103,6 +103,15 @@ impl Host for SystemHost {
             name,
             self.memlock_limit(),
         )?))
+    }
+
+    fn gpus(&self) -> gpu::Result<Vec<gpu::Info>> {
+        let scenario = self.scenario().filter(|fiction| fiction.has_gpus());
+        cuda::gpus(scenario.map(|fiction| &fiction.machine().gpus[..]))
+    }
+
+    fn open_gpu(&self, ordinal: u32) -> gpu::Result<Arc<dyn gpu::Gpu>> {
+        cuda::open(gpu::Info::pick(self.gpus()?, ordinal)?)
     }
 
     fn memlock_limit(&self) -> Option<u64> {

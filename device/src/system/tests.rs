@@ -14,6 +14,7 @@ fn host_of_a_scenario() -> SystemHost {
         name: "a".to_owned(),
         memlock: Some(4096),
         has_library: false,
+        gpus: Vec::new(),
         interfaces: vec![Interface::new("eth7", vec![address])],
     };
     let fiction = Fiction {

@@ -31,6 +31,8 @@ pub(super) enum Role {
     Region {
         windows: u32,
         dm: Option<Dm>,
+        /// Keeps alive what the memory is reached through.
+        gpu: Option<std::sync::Arc<crate::gpu::Aperture>>,
     },
     Window {
         kind: WindowType,
@@ -274,6 +276,12 @@ impl Grant {
                 .next()
                 .map_or("", |it| it.0);
             return Err(deny(&format!("lacks IBV_ACCESS_{missing}")));
+        }
+        if let Some((problem, misuse)) = memory.aperture().and_then(|gpu| gpu.obstacle()) {
+            return Err(Denied {
+                misuse,
+                ..deny(problem)
+            });
         }
         let Some(offset) = addr.checked_sub(self.iova) else {
             return Err(deny("starts after the address used"));

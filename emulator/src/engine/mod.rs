@@ -77,7 +77,7 @@ pub(crate) struct Nic {
     /// Counts the writes and completions from which the program could learn of a peer's progress.
     arrivals: u64,
     member: Arc<Member>,
-    recorder: Arc<Recorder>,
+    pub recorder: Arc<Recorder>,
     last_handle: u64,
     memlock_left: Option<u64>,
     keys: Keys,

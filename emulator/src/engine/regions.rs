@@ -1,11 +1,14 @@
 //! Memory regions, in the program's memory and in the NIC's own.
 
+use std::sync::Arc;
+
 use softverbs_device::{Access, Dm, Errno, Mr, Mw, Pd, Region};
 
 use super::keys::{Grant, Role};
 use super::refusal::{find, owned};
 use super::{Context, Nic, Refusal, Verdict};
 use crate::fabric::Quota;
+use crate::gpu::Aperture;
 use crate::memory::{Lent, Owned};
 use crate::scenario::Features;
 
@@ -54,7 +57,14 @@ impl Grant {
 
     fn pinned(&self) -> u64 {
         match (&self.role, self.memory) {
-            (Role::Region { dm: None, .. }, Some(memory)) => memory.pages().1,
+            (
+                Role::Region {
+                    dm: None,
+                    gpu: None,
+                    ..
+                },
+                Some(memory),
+            ) => memory.pages().1,
             _ => 0,
         }
     }
@@ -113,7 +123,7 @@ impl Nic {
         (owner, pd): (Context, Pd),
         (memory, iova): (Lent, u64),
         access: Access,
-        dm: Option<Dm>,
+        (dm, gpu): (Option<Dm>, Option<Arc<Aperture>>),
     ) -> Verdict<Region> {
         self.enter_domain(owner, pd, Quota::Mr)?;
         let (handle, key) = self.keys.issue();
@@ -122,7 +132,11 @@ impl Nic {
         } else {
             iova
         };
-        let role = Role::Region { windows: 0, dm };
+        let role = Role::Region {
+            windows: 0,
+            dm,
+            gpu,
+        };
         let grant = Grant {
             owner,
             handle,
@@ -149,7 +163,19 @@ impl Nic {
     ) -> Verdict<Region> {
         check_access(access)?;
         self.check_pinning(context, memory, access, 0)?;
-        self.add_region((context, pd), (memory, iova), access, None)
+        self.add_region((context, pd), (memory, iova), access, (None, None))
+    }
+
+    pub(crate) fn reg_gpu_mr(
+        &mut self,
+        place: (Context, Pd),
+        (aperture, iova): (Aperture, u64),
+        access: Access,
+    ) -> Verdict<Region> {
+        check_access(access)?;
+        let aperture = Arc::new(aperture);
+        let memory = Lent::behind(&aperture);
+        self.add_region(place, (memory, iova), access, (None, Some(aperture)))
     }
 
     /// A region that no window is bound to.
@@ -173,7 +199,15 @@ impl Nic {
         access: Option<Access>,
     ) -> Verdict<Region> {
         let old = self.idle_region(context, mr)?;
-        let (Role::Region { dm: None, .. }, Some(old_memory)) = (&old.role, old.memory) else {
+        let (
+            Role::Region {
+                dm: None,
+                gpu: None,
+                ..
+            },
+            Some(old_memory),
+        ) = (&old.role, old.memory)
+        else {
             refuse!(EOPNOTSUPP, "a region of device memory cannot be changed");
         };
         let (old_pd, released) = (old.pd, old.pinned());
@@ -284,7 +318,7 @@ impl Nic {
             errno: Errno::EINVAL,
             ..refusal
         })?;
-        let region = self.add_region((context, pd), (memory, 0), access, Some(dm))?;
+        let region = self.add_region((context, pd), (memory, 0), access, (Some(dm), None))?;
         find(&mut self.device_memory, dm.0, context)?.regions += 1;
         Ok(region)
     }

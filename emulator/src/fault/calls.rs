@@ -39,6 +39,13 @@ calls! {
     ENETUNREACH: rdma_resolve_route;
     EADDRINUSE: rdma_bind_addr rdma_listen;
     EADDRNOTAVAIL: rdma_join_multicast rdma_leave_multicast;
+    ENODEV: cuInit;
+    ENOMEM: ibv_reg_dmabuf_mr cuDevicePrimaryCtxRetain cuMemAlloc cuMemHostAlloc cuStreamCreate
+        cuEventCreate cuIpcGetMemHandle;
+    EINVAL: cuMemFree cuMemFreeHost cuMemGetAddressRange cuMemcpyAsync cuMemsetD8Async
+        cuStreamDestroy cuStreamAddCallback cuStreamWaitEvent cuStreamQuery cuEventRecord
+        cuEventQuery cuEventDestroy cuIpcOpenMemHandle cuIpcCloseMemHandle;
+    EOPNOTSUPP: cuMemGetHandleForAddressRange cuFlushGPUDirectRDMAWrites;
 }
 
 /// Other entry points to the same calls.
@@ -61,6 +68,12 @@ const ALIASES: &[(&str, &str)] = &[
     ("rdma_create_srq_ex", "rdma_create_srq"),
     ("rdma_join_multicast_ex", "rdma_join_multicast"),
     ("rdma_reject_ece", "rdma_reject"),
+    ("cuCtxCreate", "cuDevicePrimaryCtxRetain"),
+    ("cuMemAllocHost", "cuMemHostAlloc"),
+    ("cuMemcpyHtoDAsync", "cuMemcpyAsync"),
+    ("cuMemcpyDtoHAsync", "cuMemcpyAsync"),
+    ("cuMemcpyDtoDAsync", "cuMemcpyAsync"),
+    ("cuLaunchHostFunc", "cuStreamAddCallback"),
 ];
 
 /// The name in [`CALLS`] of the call that `text` names.

@@ -21,7 +21,11 @@ mod access;
 mod access;
 mod mapped;
 
+use std::sync::Arc;
+
 pub(crate) use mapped::{Mapped, Text};
+
+use crate::gpu::Aperture;
 
 /// The memory is not mapped, or not with the rights needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +36,8 @@ pub(crate) struct Unmapped;
 pub(crate) struct Lent {
     start: u64,
     length: u64,
+    /// The address of the [`Aperture`] of a GPU's memory, or 0.
+    aperture: usize,
 }
 
 impl Lent {
@@ -41,7 +47,24 @@ impl Lent {
     /// device's to read and write, as the `unsafe` methods of `Device` have their callers promise.
     pub(crate) unsafe fn new(start: u64, length: u64) -> Self {
         access::prepare();
-        Self { start, length }
+        Self {
+            start,
+            length,
+            aperture: 0,
+        }
+    }
+
+    /// A GPU's memory. The engine keeps the aperture for as long as any key has a part of this.
+    pub(crate) fn behind(aperture: &Arc<Aperture>) -> Self {
+        Self {
+            aperture: Arc::as_ptr(aperture).expose_provenance(),
+            ..aperture.memory()
+        }
+    }
+
+    pub(crate) fn aperture(&self) -> Option<&Aperture> {
+        // SAFETY: it is null, or outlives this loan.
+        unsafe { std::ptr::with_exposed_provenance::<Aperture>(self.aperture).as_ref() }
     }
 
     pub(crate) fn length(self) -> u64 {
@@ -50,7 +73,11 @@ impl Lent {
 
     pub(crate) fn part(self, offset: u64, length: u64) -> Option<Self> {
         let start = self.start.checked_add(offset)?;
-        (offset.checked_add(length)? <= self.length).then_some(Self { start, length })
+        (offset.checked_add(length)? <= self.length).then_some(Self {
+            start,
+            length,
+            ..self
+        })
     }
 
     /// The whole pages that it touches, as their start and their size in bytes.
@@ -88,6 +115,7 @@ impl Lent {
                 let word = Self {
                     start: first + offset,
                     length: 8,
+                    ..self
                 };
                 if writable {
                     word.compare_swap(0, 0).map(drop)
@@ -99,6 +127,7 @@ impl Lent {
 
     pub(crate) fn read(self, into: &mut [u8]) -> Result<(), Unmapped> {
         assert_eq!(into.len() as u64, self.length);
+        self.aperture().inspect(|gpu| gpu.before_read());
         // SAFETY: the source is lent to us, and both sides have this length.
         unsafe { access::copy(into.as_mut_ptr(), self.pointer(), into.len()) }
     }
@@ -106,6 +135,13 @@ impl Lent {
     /// Stores in ascending order, since programs watch a buffer's last byte for its arrival.
     pub(crate) fn write(self, from: &[u8]) -> Result<(), Unmapped> {
         assert_eq!(from.len() as u64, self.length);
+        let direct = Self {
+            aperture: 0,
+            ..self
+        };
+        if self.aperture().is_some_and(|gpu| gpu.post(direct, from)) {
+            return Ok(());
+        }
         // SAFETY: the destination is lent to us, and both sides have this length.
         unsafe { access::copy(self.pointer(), from.as_ptr(), from.len()) }
     }
@@ -117,6 +153,7 @@ impl Lent {
     /// Gives what the word held.
     pub(crate) fn compare_swap(self, compare: u64, swap: u64) -> Result<u64, Unmapped> {
         assert!(self.is_aligned_word());
+        self.aperture().inspect(|gpu| gpu.before_read());
         // SAFETY: the word is lent to us, and aligned.
         unsafe { access::compare_swap(self.pointer().cast(), compare, swap) }
     }

@@ -77,10 +77,31 @@ impl Node {
     #[cold]
     pub(crate) fn refuse(&self, subject: Subject<'_>, refusal: Refusal) -> Error {
         let error = Error::call(subject.call, subject.device, refusal.errno, refusal.cause);
-        if !QUIET.get() || refusal.kind == FindingKind::InheritedHandle {
-            self.recorder.note(refusal.kind, &error.to_string());
-        }
+        self.report(refusal.kind, &error);
         error
+    }
+
+    pub(crate) fn report(&self, kind: FindingKind, error: &dyn std::error::Error) {
+        if !QUIET.get() || kind == FindingKind::InheritedHandle {
+            self.recorder.note(kind, &error.to_string());
+        }
+    }
+
+    /// Makes a call that concerns no NIC, and leaves the wording of a refusal to the caller.
+    pub(crate) fn attempt<T>(
+        &self,
+        call: &'static str,
+        work: impl FnOnce(&mut State) -> T,
+    ) -> Verdict<T> {
+        if !QUIET.get() {
+            self.recorder.count_call(call);
+        }
+        let mut state = self.enter().ok_or_else(inherited)?;
+        if state.has_crashed {
+            return Err(Refusal::new(Errno::ENODEV, "the process has been killed"));
+        }
+        state.admit(self.subject(call, ""))?;
+        Ok(work(&mut state))
     }
 }
 

@@ -187,8 +187,24 @@ impl Device for EmulatedDevice {
     unsafe fn reg_mr(&self, pd: Pd, span: Span, access: Access) -> Result<Region> {
         // SAFETY: our caller makes the same promise.
         let memory = unsafe { lend(span) };
-        self.call("ibv_reg_mr", |engine, context| {
-            engine.nic.reg_mr(context, pd, memory, access)
+        self.call_on("ibv_reg_mr", None, |state| {
+            let (nic, place) = (&mut state.engine.nic, (self.context, pd));
+            match state.gpus.space.peer_memory(span) {
+                Some(aperture) => nic.reg_gpu_mr(place, (aperture?, span.iova), access),
+                None => nic.reg_mr(self.context, pd, memory, access),
+            }
+        })
+    }
+
+    unsafe fn reg_dmabuf_mr(&self, pd: Pd, fd: i32, span: Span, access: Access) -> Result<Region> {
+        // SAFETY: our caller keeps it open during the call.
+        let fd = (fd >= 0).then(|| unsafe { std::os::fd::BorrowedFd::borrow_raw(fd) });
+        self.call_on("ibv_reg_dmabuf_mr", None, |state| {
+            let memory = (state.gpus.space.dma_buf(fd, span)?, span.iova);
+            state
+                .engine
+                .nic
+                .reg_gpu_mr((self.context, pd), memory, access)
         })
     }
 

@@ -7,13 +7,14 @@ use std::{fmt, io};
 use rand_xoshiro::rand_core::RngCore;
 use softverbs_device::{
     Backing, BoxFuture, Connection, Device, DeviceInfo, Errno, Error, Host, Identity, Interface,
-    Listener, Result,
+    Listener, Result, gpu,
 };
 
 use super::Node;
 use super::device::EmulatedDevice;
 use crate::FabricError;
 use crate::engine::Refusal;
+use crate::gpu::EmulatedGpu;
 use crate::report::FindingKind;
 use crate::scenario::{HostSpec, Stack};
 
@@ -118,6 +119,14 @@ impl Host for EmulatedHost {
             context,
             name: name.to_owned(),
         }))
+    }
+
+    fn gpus(&self) -> gpu::Result<Vec<gpu::Info>> {
+        EmulatedGpu::list(&self.node)
+    }
+
+    fn open_gpu(&self, ordinal: u32) -> gpu::Result<Arc<dyn gpu::Gpu>> {
+        Ok(Arc::new(EmulatedGpu::open(&self.node, ordinal)?))
     }
 
     fn memlock_limit(&self) -> Option<u64> {

@@ -26,6 +26,7 @@ use crate::Scenario;
 use crate::engine::Engine;
 use crate::fabric::{Birth, Member};
 use crate::fault::{Brought, Injector};
+use crate::gpu::Gpus;
 use crate::link::{Faulty, Link};
 use crate::report::Recorder;
 use crate::scenario::Stack;
@@ -90,6 +91,7 @@ pub(crate) struct Node {
 pub(crate) struct State {
     pub engine: Engine,
     pub link: Faulty,
+    pub gpus: Gpus,
     chance: Xoshiro256PlusPlus,
     changes_version: u64,
     /// Whether a port has changed since the lock was taken.
@@ -109,6 +111,7 @@ pub(crate) fn fiction(
         memlock: host.memlock,
         has_library: host.stack != Stack::NoLibrary,
         interfaces: host.interfaces.clone(),
+        gpus: host.gpus.iter().map(|gpu| gpu.nic.clone()).collect(),
     });
     Fiction {
         fabric,
@@ -132,7 +135,12 @@ impl Node {
         let injector = || Injector::new(world.clone(), host, seed, recorder.clone());
         let mut chance = Xoshiro256PlusPlus::seed_from_u64(setup.own_seed);
         let first_key = chance.next_u32();
+        let (gpus, machine) = (
+            &world.scenario.hosts[host].gpus,
+            fiction.identity(0).machine,
+        );
         let mut state = State {
+            gpus: Gpus::new(gpus, &machine, member.slot, seed ^ u64::from(member.slot)),
             engine: Engine::new(
                 world.clone(),
                 host,
@@ -221,7 +229,7 @@ impl State {
     }
 
     /// Gives the node its link, the first time that it needs one.
-    fn connect(&mut self, node: &Arc<Node>) -> io::Result<()> {
+    pub(crate) fn connect(&mut self, node: &Arc<Node>) -> io::Result<()> {
         if !self.link.is_plugged() && !self.has_crashed {
             self.link.plug(Some(node.site.connect(node)?));
         }
@@ -268,6 +276,8 @@ impl State {
         }
         self.link.handle_timeout(self.engine.nic.now);
         self.engine.handle_timeout(&mut self.link);
+        let nic = &mut self.engine.nic;
+        self.gpus.drive(nic.now, &nic.recorder, &mut nic.wakers);
     }
 
     /// Deals with what has arrived, as a NIC would have by now, before a QP is looked at or changed.
@@ -282,7 +292,10 @@ impl State {
     }
 
     pub(crate) fn deadline(&self) -> Time {
-        self.engine.deadline().min(self.link.deadline())
+        self.engine
+            .deadline()
+            .min(self.link.deadline())
+            .min(self.gpus.deadline())
     }
 }
 

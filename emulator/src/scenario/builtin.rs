@@ -37,6 +37,11 @@ const FILES: &[(&str, &str)] = files![
     "rails",
     "rnr-stall",
     "device-removed",
+    "gpu",
+    "gpu-one-host",
+    "gpu-no-peermem",
+    "gpu-acs",
+    "gpu-ipc-blocked",
 ];
 
 impl Scenario {

@@ -3,6 +3,7 @@
 mod addressing;
 mod builtin;
 mod error;
+mod gpu;
 mod limits;
 mod model;
 mod read;
@@ -16,6 +17,7 @@ use std::str::FromStr;
 
 pub(crate) use error::Problem;
 pub use error::ScenarioError;
+pub(crate) use gpu::GpuSpec;
 pub use model::Scenario;
 pub(crate) use model::{DeviceSpec, Features, GidSpec, HostSpec, Limits, Stack};
 

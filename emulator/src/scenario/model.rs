@@ -25,6 +25,7 @@ pub(crate) struct HostSpec {
     pub memlock: Option<u64>,
     pub stack: Stack,
     pub devices: Vec<DeviceSpec>,
+    pub gpus: Vec<super::GpuSpec>,
     /// `lo` first, and those that the GID tables imply among the rest.
     pub interfaces: Vec<Interface>,
 }

@@ -7,6 +7,7 @@ use softverbs_device::{Errno, GidType, Interface, LinkLayer, Mtu, PortState};
 use toml::de::DeTable;
 
 use super::addressing::{self, Place};
+use super::gpu::{self, GpuSpec};
 use super::table::{self, Field, Table};
 use super::value::LONGEST_NAME;
 use super::{DeviceSpec, Features, GidSpec, HostSpec, Problem, Scenario, Stack, limits, value};
@@ -32,7 +33,15 @@ const MAX_UNICAST_LID: u64 = 0xbfff;
 const LONGEST_INTERFACE: usize = 15;
 
 const SCENARIO_KEYS: &[&str] = &["version", "description", "host", "fault"];
-const HOST_KEYS: &[&str] = &["name", "memlock", "stack", "errno", "device", "interface"];
+const HOST_KEYS: &[&str] = &[
+    "name",
+    "memlock",
+    "stack",
+    "errno",
+    "device",
+    "interface",
+    "gpu",
+];
 const INTERFACE_KEYS: &[&str] = &["name", "addresses"];
 const GID_KEYS: &[&str] = &["index", "address", "type", "interface"];
 const DEVICE_KEYS: &[&str] = &[
@@ -218,8 +227,15 @@ fn host(
             claimed.map_err(|clash| table.problem("interface", clash))?;
         }
     }
+    let gpus = named(table, "gpu", gpu::KEYS, (gpu::MOST_OF_HOST, LONGEST_NAME))?;
+    let read = |(name, table): (String, Table<'_>)| GpuSpec::read(name, &table, &devices);
     Ok(HostSpec {
         name,
+        gpus: gpus
+            .into_iter()
+            .flatten()
+            .map(read)
+            .collect::<Result<_, _>>()?,
         memlock: memlock.flatten(),
         stack: stack(table, &devices)?,
         devices,

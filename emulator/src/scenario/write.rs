@@ -79,6 +79,9 @@ fn host(f: &mut Formatter<'_>, host: &HostSpec, place: Place) -> fmt::Result {
             write!(f, "\n[[host.device]]\nname = {name}\n{entries}")?;
         }
     }
+    for gpu in &host.gpus {
+        write!(f, "\n[[host.gpu]]\n{}", lines(gpu.entries()))?;
+    }
     if addressing::interfaces(place, None, &mut host.devices.clone()) != host.interfaces {
         for interface in &host.interfaces {
             let addresses = joined(interface.addresses.iter().map(quoted));

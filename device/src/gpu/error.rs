@@ -1,0 +1,109 @@
+//! Why a GPU refused.
+
+use std::fmt;
+
+/// The result of a call on a GPU.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a GPU cannot be had, or refused a call.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no libcuda that can be used, for this reason.
+    #[error("CUDA is not available: {0}")]
+    NoDriver(String),
+    /// The driver works, but has no GPU of that number.
+    #[error("there is no GPU {ordinal}: this process sees {count}; check CUDA_VISIBLE_DEVICES")]
+    NoSuchGpu {
+        /// The number asked for.
+        ordinal: u32,
+        /// How many there are.
+        count: u32,
+    },
+    /// A call of the driver failed.
+    #[error("{call}{} failed with {code}: {cause}", on(*.gpu))]
+    #[non_exhaustive]
+    Call {
+        /// The C name of the call.
+        call: &'static str,
+        /// The GPU's number, if the call concerns one.
+        gpu: Option<u32>,
+        /// What the call returned.
+        code: Code,
+        /// The reason, as far as it is known.
+        cause: String,
+    },
+}
+
+fn on(gpu: Option<u32>) -> String {
+    gpu.map(|gpu| format!(" on GPU {gpu}")).unwrap_or_default()
+}
+
+impl Error {
+    /// A failed call of the driver.
+    pub fn call(
+        call: &'static str,
+        gpu: Option<u32>,
+        code: Code,
+        cause: impl Into<String>,
+    ) -> Self {
+        Self::Call {
+            call,
+            gpu,
+            code,
+            cause: cause.into(),
+        }
+    }
+
+    /// The result that a C program would see.
+    pub fn code(&self) -> Code {
+        match self {
+            Self::NoDriver(_) => Code::NO_DEVICE,
+            Self::NoSuchGpu { .. } => Code::INVALID_DEVICE,
+            Self::Call { code, .. } => *code,
+        }
+    }
+}
+
+/// A `CUresult` other than success.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Code(pub u32);
+
+macro_rules! codes {
+    ($($name:ident $value:literal)+) => {
+        #[allow(missing_docs, reason = "the names are CUDA's, without `CUDA_ERROR_`")]
+        impl Code {
+            $(pub const $name: Self = Self($value);)+
+
+            /// The C name, if it is one of those above.
+            pub fn name(self) -> Option<&'static str> {
+                match self.0 {
+                    $($value => Some(concat!("CUDA_ERROR_", stringify!($name))),)+
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+codes! {
+    INVALID_VALUE 1 OUT_OF_MEMORY 2 NOT_INITIALIZED 3 DEINITIALIZED 4 STUB_LIBRARY 34 NO_DEVICE 100
+    INVALID_DEVICE 101 INVALID_CONTEXT 201 MAP_FAILED 205 PEER_ACCESS_UNSUPPORTED 217
+    OPERATING_SYSTEM 304 INVALID_HANDLE 400 NOT_FOUND 500 NOT_READY 600 ILLEGAL_ADDRESS 700
+    NOT_PERMITTED 800 NOT_SUPPORTED 801 SYSTEM_DRIVER_MISMATCH 803 UNKNOWN 999
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.name() {
+            Some(name) => f.write_str(name),
+            None => write!(f, "CUDA error {}", self.0),
+        }
+    }
+}
+
+impl fmt::Debug for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

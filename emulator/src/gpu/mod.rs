@@ -1,0 +1,90 @@
+//! Emulated GPUs, unkind wherever CUDA allows them to be.
+//!
+//! The CPU cannot read their addresses, streams run late, and a NIC's writes may wait for a flush.
+//! They run no kernels.
+
+/// Returns a [`Refused`] with this code and cause.
+macro_rules! decline {
+    ($code:ident, $($cause:tt)+) => {
+        return Err($crate::gpu::Refused::new(softverbs_device::gpu::Code::$code, format!($($cause)+)))
+    };
+}
+
+mod aperture;
+mod arena;
+mod driver;
+mod sharing;
+mod space;
+mod streams;
+
+use std::task::Waker;
+
+pub(crate) use aperture::Aperture;
+pub use driver::EmulatedGpu;
+use softverbs_device::gpu::Code;
+use space::Space;
+use streams::Streams;
+pub use streams::Turn;
+
+use crate::report::{FindingKind, Recorder};
+use crate::scenario::GpuSpec;
+use crate::time::Time;
+
+/// The version of the driver API that is imitated.
+pub const DRIVER_VERSION: u32 = 12_000;
+
+/// Why a GPU refused a call.
+#[derive(Clone, Debug)]
+struct Refused {
+    code: Code,
+    cause: String,
+    kind: FindingKind,
+}
+
+type Answer<T = ()> = Result<T, Refused>;
+
+impl Refused {
+    fn new(code: Code, cause: impl Into<String>) -> Self {
+        Self {
+            code,
+            cause: cause.into(),
+            kind: FindingKind::CallRefused,
+        }
+    }
+}
+
+impl From<std::io::Error> for Refused {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(Code::OPERATING_SYSTEM, error.to_string())
+    }
+}
+
+/// One process's share of its host's GPUs.
+pub(crate) struct Gpus {
+    pub(crate) space: Space,
+    streams: Streams,
+}
+
+impl Gpus {
+    /// `machine` is the same for two processes only if they are on one host.
+    pub(crate) fn new(specs: &[GpuSpec], machine: &str, process: u16, seed: u64) -> Self {
+        Self {
+            space: Space::new(specs, machine, process),
+            streams: Streams::new(seed),
+        }
+    }
+
+    pub(crate) fn deadline(&self) -> Time {
+        self.streams.deadline()
+    }
+
+    /// Runs the work that is due. Calls to the program go to `wakers`, to run with no lock held.
+    pub(crate) fn drive(
+        &mut self,
+        now: Time,
+        recorder: &Recorder,
+        wakers: &mut impl Extend<Waker>,
+    ) {
+        self.streams.run(now, recorder, wakers);
+    }
+}

@@ -1,0 +1,201 @@
+//! One process's unified address space: its allocations on GPUs, and its pinned memory.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use softverbs_device::gpu::Code;
+
+use super::aperture::Bar;
+use super::arena::{Arena, anonymous_file};
+use super::{Answer, Refused};
+use crate::memory::{Lent, Unmapped};
+use crate::scenario::GpuSpec;
+
+/// As with CUDA, allocations are aligned to this and not to a page.
+const ALIGNMENT: u64 = 512;
+/// What new memory holds.
+const GARBAGE: u8 = 0xcd;
+pub(super) const BOUNCE: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Device,
+    /// Another process's allocation.
+    Imported,
+    Pinned,
+}
+
+/// An allocation. Whatever still uses it after it is freed keeps its bytes, and learns of that.
+#[derive(Debug)]
+pub(super) struct Block {
+    /// Never reused, unlike the address.
+    pub id: u64,
+    pub gpu: usize,
+    pub kind: Kind,
+    pub start: u64,
+    pub len: u64,
+    pub arena: Arc<Arena>,
+    freed: AtomicBool,
+}
+
+impl Block {
+    pub(super) fn is_freed(&self) -> bool {
+        self.freed.load(Relaxed)
+    }
+}
+
+pub(super) struct Card {
+    pub spec: GpuSpec,
+    pub bar: Arc<Bar>,
+    /// Made at the first allocation.
+    pub memory: Option<(File, Arc<Arena>)>,
+}
+
+pub(crate) struct Space {
+    pub(super) cards: Vec<Card>,
+    /// The name of each card's file, which is the same for the processes of one host.
+    pub(super) file_name: String,
+    pub(super) process: u16,
+    blocks: BTreeMap<u64, Arc<Block>>,
+    made: u64,
+}
+
+/// Stores one byte throughout.
+pub(super) fn fill(memory: Lent, byte: u8) -> Result<(), Unmapped> {
+    let bytes = vec![byte; BOUNCE.min(memory.length() as usize)];
+    (0..memory.length()).step_by(BOUNCE).try_for_each(|offset| {
+        let len = (memory.length() - offset).min(BOUNCE as u64);
+        memory
+            .part(offset, len)
+            .ok_or(Unmapped)?
+            .write(&bytes[..len as usize])
+    })
+}
+
+impl Space {
+    pub(super) fn new(specs: &[GpuSpec], machine: &str, process: u16) -> Self {
+        let card = |spec: &GpuSpec| Card {
+            bar: Arc::default(),
+            spec: spec.clone(),
+            memory: None,
+        };
+        let mut hasher = DefaultHasher::new();
+        machine.hash(&mut hasher);
+        Self {
+            cards: specs.iter().map(card).collect(),
+            file_name: format!("softverbs-gpu-{:016x}", hasher.finish()),
+            process,
+            blocks: BTreeMap::new(),
+            made: 0,
+        }
+    }
+
+    pub(super) fn add(&mut self, gpu: usize, kind: Kind, arena: Arc<Arena>, start: u64, len: u64) {
+        self.made += 1;
+        let block = Block {
+            id: self.made,
+            gpu,
+            kind,
+            start,
+            len,
+            arena,
+            freed: AtomicBool::new(false),
+        };
+        self.blocks.insert(start, Arc::new(block));
+    }
+
+    fn allocations(&self, gpu: usize) -> impl Iterator<Item = &Arc<Block>> {
+        let own = move |block: &&Arc<Block>| block.gpu == gpu && block.kind == Kind::Device;
+        self.blocks.values().filter(own)
+    }
+
+    pub(super) fn used(&self, gpu: usize) -> u64 {
+        self.allocations(gpu).map(|block| block.len).sum()
+    }
+
+    fn arena(&mut self, gpu: usize) -> Answer<Arc<Arena>> {
+        let card = &mut self.cards[gpu];
+        if let Some((_, arena)) = &card.memory {
+            return Ok(arena.clone());
+        }
+        let file = anonymous_file(&self.file_name)?;
+        file.set_len(card.spec.memory)?;
+        let arena = Arc::new(Arena::hidden(&file, 0, card.spec.memory as usize)?);
+        Ok(card.memory.insert((file, arena)).1.clone())
+    }
+
+    /// Takes the first gap that fits, so that a freed address comes back at once.
+    pub(super) fn alloc(&mut self, gpu: usize, len: u64) -> Answer<u64> {
+        if len == 0 {
+            decline!(INVALID_VALUE, "the size is 0");
+        }
+        let arena = self.arena(gpu)?;
+        let mut start = arena.start;
+        for block in self.allocations(gpu) {
+            if block.start - start >= len {
+                break;
+            }
+            start = (block.start + block.len).next_multiple_of(ALIGNMENT);
+        }
+        let filled = arena.lend(start, len).map(|memory| fill(memory, GARBAGE));
+        if filled != Some(Ok(())) {
+            let (used, size) = (self.used(gpu), self.cards[gpu].spec.memory);
+            decline!(
+                OUT_OF_MEMORY,
+                "{len} bytes do not fit, with {used} of {size} in use"
+            );
+        }
+        self.add(gpu, Kind::Device, arena, start, len);
+        Ok(start)
+    }
+
+    pub(super) fn alloc_pinned(&mut self, gpu: usize, len: usize) -> Answer<u64> {
+        if len == 0 {
+            decline!(INVALID_VALUE, "the size is 0");
+        }
+        let no_room = |error: std::io::Error| Refused::new(Code::OUT_OF_MEMORY, error.to_string());
+        let arena = Arc::new(Arena::visible(len).map_err(no_room)?);
+        let start = arena.start;
+        self.add(gpu, Kind::Pinned, arena, start, len as u64);
+        Ok(start)
+    }
+
+    /// The block of this kind that starts at `address`.
+    pub(super) fn starting_at(&self, address: u64, kind: Kind) -> Answer<&Arc<Block>> {
+        match self.blocks.get(&address).filter(|block| block.kind == kind) {
+            Some(block) => Ok(block),
+            None => decline!(
+                INVALID_VALUE,
+                "no allocation of that kind starts at the address"
+            ),
+        }
+    }
+
+    pub(super) fn free(&mut self, address: u64, kind: Kind) -> Answer {
+        let block = self.starting_at(address, kind)?;
+        // A write that is still on its way must not land in the next allocation.
+        self.cards[block.gpu].bar.flush_into(block);
+        block.freed.store(true, Relaxed);
+        self.blocks.remove(&address);
+        Ok(())
+    }
+
+    /// The block that starts last at or before `address`.
+    pub(super) fn before(&self, address: u64) -> impl Iterator<Item = &Arc<Block>> {
+        self.blocks.range(..=address).rev().map(|(_, block)| block)
+    }
+
+    pub(super) fn around(&self, address: u64) -> Option<&Arc<Block>> {
+        let block = self.before(address).next();
+        block.filter(|block| address - block.start < block.len)
+    }
+
+    /// Whether the address is in a GPU's range, allocated or not.
+    pub(super) fn is_on_a_gpu(&self, address: u64) -> bool {
+        let mut arenas = self.cards.iter().filter_map(|card| card.memory.as_ref());
+        arenas.any(|(_, arena)| arena.lend(address, 1).is_some())
+    }
+}
