@@ -1,5 +1,7 @@
 //! The `softverbs` command.
 
+mod bench;
+mod machine;
 mod run;
 mod scenario;
 mod sweep;
@@ -18,6 +20,7 @@ const USAGE: u8 = 2;
 enum Command {
     Run(run::Args),
     Sweep(sweep::Args),
+    Bench(bench::Args),
     Scenario(scenario::Args),
 }
 
@@ -25,6 +28,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
         Command::Sweep(args) => sweep::main(args),
+        Command::Bench(args) => bench::main(args),
         Command::Scenario(args) => scenario::main(args),
     };
     outcome.unwrap_or_else(|error| {

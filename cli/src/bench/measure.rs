@@ -1,0 +1,127 @@
+//! The round trips of one size.
+
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use miette::IntoDiagnostic;
+use softverbs_transport::{Context, Message, Pipe, Result, Tensor};
+
+use super::memory::TensorType;
+use super::output::Row;
+use super::pattern::Pattern;
+use super::size::Size;
+use super::{Args, echo};
+use crate::machine::Machine;
+
+/// What one size gets when `--round-trips` is not given.
+const TIME: Duration = Duration::from_millis(500);
+const FEWEST: u64 = 5;
+const MOST: u64 = 10_000;
+
+/// Measures one size. It stops at the first wrong echo, and then also says what was wrong.
+pub(super) async fn measure(
+    args: &Args,
+    size: Size,
+    machine: &Machine,
+    context: &Context,
+    pipe: &Pipe,
+) -> miette::Result<(Row, Option<String>)> {
+    let progress = progress(size, args.round_trips);
+    let retransmits = || machine.report().map(|report| report.retransmits);
+    let (failovers_before, retransmits_before) = (pipe.counters().failovers, retransmits());
+    let (tensors, payload) = (args.tensors as usize, args.payload_size.0 as usize);
+    let mut rounds = Rounds {
+        context,
+        pipe,
+        tensor_type: args.tensor_type,
+        pattern: Pattern::new(size.0 as usize, tensors, payload, context.host().random()),
+        previous: Vec::new(),
+        done: 0,
+    };
+
+    // The first round trip allocates and touches the buffers at both ends, and is not counted.
+    let (_, mut difference) = rounds.next().await.into_diagnostic()?;
+    let mut nanoseconds = Histogram::<u64>::new(4).into_diagnostic()?;
+    let started = Instant::now();
+    let is_enough = |count| match args.round_trips {
+        Some(wanted) => count >= wanted,
+        None => count >= MOST || (count >= FEWEST && started.elapsed() >= TIME),
+    };
+    while difference.is_none() && !is_enough(nanoseconds.len()) {
+        let took;
+        (took, difference) = rounds.next().await.into_diagnostic()?;
+        (nanoseconds.record(took.as_nanos() as u64)).into_diagnostic()?;
+        progress.inc(1);
+    }
+
+    let one_way_ns = |quantile| nanoseconds.value_at_quantile(quantile) as f64 / 2.0;
+    let path = pipe.path();
+    let retransmits = retransmits().zip(retransmits_before);
+    let row = Row {
+        tensor_size: size,
+        transport: path.transport.clone(),
+        channel: path.channel_for(size.0 as usize).to_owned(),
+        emulated: machine.is_emulated(),
+        one_way_us: one_way_ns(0.5) / 1e3,
+        p99_us: one_way_ns(0.99) / 1e3,
+        gb_per_s: match nanoseconds.is_empty() {
+            true => 0.0,
+            false => args.message_size(size) as f64 / one_way_ns(0.5),
+        },
+        verified: difference.is_none(),
+        failovers: pipe.counters().failovers - failovers_before,
+        retransmits: retransmits.map(|(after, before)| after - before),
+        round_trips: nanoseconds.len(),
+        tensors: args.tensors,
+        tensor_type: args.tensor_type,
+        payload_size: args.payload_size,
+    };
+    Ok((row, difference))
+}
+
+struct Rounds<'a> {
+    context: &'a Context,
+    pipe: &'a Pipe,
+    tensor_type: TensorType,
+    pattern: Pattern,
+    /// The last echo, whose memory takes the next.
+    previous: Vec<Tensor>,
+    done: u64,
+}
+
+impl Rounds<'_> {
+    /// How long one round trip took, and what was wrong with the echo.
+    async fn next(&mut self) -> Result<(Duration, Option<String>)> {
+        let mut message = Message::new();
+        message.payloads.extend(self.pattern.payload(self.done));
+        for bytes in self.pattern.tensors(self.done) {
+            message = message.tensor(self.tensor_type.tensor(self.context, bytes)?);
+        }
+
+        let started = Instant::now();
+        self.pipe.send(message).await?;
+        let echo = echo::receive(self.context, self.pipe, &mut self.previous).await?;
+        let took = started.elapsed();
+
+        let difference = self.pattern.difference(self.done, &echo)?;
+        self.previous = echo.tensors;
+        self.done += 1;
+        Ok((took, difference))
+    }
+}
+
+/// A line on stderr, if that is a terminal. It is drawn between round trips, by no other thread.
+fn progress(size: Size, round_trips: Option<u64>) -> ProgressBar {
+    let (bar, template) = match round_trips {
+        Some(count) => (ProgressBar::new(count), "{msg} {bar:30} {pos}/{len}, {eta}"),
+        None => (
+            ProgressBar::no_length(),
+            "{msg} {spinner} {pos} round trips",
+        ),
+    };
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+    bar.set_message(format!("{size:>9}"));
+    bar
+}

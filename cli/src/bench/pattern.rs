@@ -1,0 +1,84 @@
+//! The bytes that are sent, and the check of those that come back.
+
+use softverbs_transport::{Bytes, Message, Result};
+
+use super::memory;
+
+/// How far the window moves in each round: a cache line, so that its alignment stays the same.
+const STEP: usize = 64;
+/// After how many rounds the window is back at the start.
+const POSITIONS: usize = 251;
+
+/// Random bytes, of which each round sends a window that is one step further on.
+///
+/// So nothing is written between rounds, and yet a byte that is left from the round before, or
+/// that belongs elsewhere in the message, does not pass for the right one.
+pub(super) struct Pattern {
+    bytes: Bytes,
+    tensor_size: usize,
+    tensors: usize,
+    payload_size: usize,
+}
+
+impl Pattern {
+    pub(super) fn new(tensor_size: usize, tensors: usize, payload_size: usize, seed: u64) -> Self {
+        let len = tensor_size * tensors + payload_size + STEP * POSITIONS;
+        let mut bytes = Vec::with_capacity(len + STEP);
+        let mut line = [0_u64; STEP / 8];
+        let mut state = seed | 1;
+        while bytes.len() < len {
+            for word in &mut line {
+                state ^= state << 13;
+                state ^= state >> 7;
+                state ^= state << 17;
+                // Every byte differs from the one a step before it.
+                *word ^= state | 0x0101_0101_0101_0101;
+                bytes.extend_from_slice(&word.to_le_bytes());
+            }
+        }
+        Self {
+            bytes: bytes.into(),
+            tensor_size,
+            tensors,
+            payload_size,
+        }
+    }
+
+    fn window(&self, round: u64, offset: usize, len: usize) -> Bytes {
+        let start = (round % POSITIONS as u64) as usize * STEP + offset;
+        self.bytes.slice(start..start + len)
+    }
+
+    pub(super) fn tensors(&self, round: u64) -> impl Iterator<Item = Bytes> {
+        let size = self.tensor_size;
+        (0..self.tensors).map(move |index| self.window(round, index * size, size))
+    }
+
+    pub(super) fn payload(&self, round: u64) -> Option<Bytes> {
+        let offset = self.tensors * self.tensor_size;
+        (self.payload_size > 0).then(|| self.window(round, offset, self.payload_size))
+    }
+
+    /// The first way in which `echo` is not this round's message.
+    pub(super) fn difference(&self, round: u64, echo: &Message) -> Result<Option<String>> {
+        if echo.tensors.len() != self.tensors {
+            let (got, sent) = (echo.tensors.len(), self.tensors);
+            return Ok(Some(format!("it has {got} tensor(s), not {sent}")));
+        }
+        if echo.payloads != self.payload(round).as_slice() {
+            return Ok(Some("its payload differs".into()));
+        }
+        for (index, (sent, got)) in self.tensors(round).zip(&echo.tensors).enumerate() {
+            let got = memory::contents(got)?;
+            if *sent != *got {
+                let same = sent.iter().zip(&*got).take_while(|(a, b)| a == b).count();
+                return Ok(Some(format!("tensor {index} differs from byte {same} on")));
+            }
+        }
+        Ok(None)
+    }
+}
+
+#[cfg(test)]
+#[path = "pattern_tests.rs"]
+mod tests;
