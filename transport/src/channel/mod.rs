@@ -52,7 +52,8 @@ pub trait Channel: Debug + Send + Sync {
         negotiation: &'a Negotiation,
     ) -> BoxFuture<'a, Result<Arc<dyn Carrier>>>;
 
-    /// Whether it carries only the host's memory, and so is not needed beside a better channel.
+    /// Whether it carries only the host's memory, by itself, so that no lesser such channel is
+    /// needed beside it. One that stages through others says `false`.
     fn is_host_only(&self) -> bool {
         true
     }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::{Level, Negotiation, Terms};
 use crate::channel::{BASIC, Carrier, RDMA};
 use crate::link::{IBV, Link, TCP};
-use crate::verbs::Lanes;
+use crate::verbs::{Lanes, Quality};
 use crate::{Error, Location, PassedOver, Path, Result};
 
-/// How good a route is: by transport, then by channel, then by width. More is better.
+/// How good a route is: by transport, then by channel, then by its lanes. More is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Rank(Reverse<usize>, Reverse<usize>, usize);
+pub(crate) struct Rank(Reverse<usize>, Reverse<usize>, Option<Quality>);
 
 /// A transport and channels that have been proved together.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl Route {
                 lanes: Vec::new(),
                 passed_over,
             },
-            rank: Rank(Reverse(transport), Reverse(channel), 0),
+            rank: Rank(Reverse(transport), Reverse(channel), None),
         })
     }
 }
@@ -83,7 +83,8 @@ async fn decide(negotiation: &Negotiation, to_beat: Option<Rank>) -> Result<Opti
     let lanes = negotiation.findings.lock().lanes.take();
     let lanes = lanes.and_then(Result::ok);
     path.lanes = lanes.iter().flat_map(|lanes| lanes.describe()).collect();
-    let rank = Rank(Reverse(transport), Reverse(channel), path.lanes.len());
+    let quality = lanes.as_ref().map(|lanes| lanes.quality());
+    let rank = Rank(Reverse(transport), Reverse(channel), quality);
     let route = Route {
         lanes,
         link,
@@ -139,12 +140,13 @@ async fn choose_channels(negotiation: &Negotiation, path: &mut Path) -> Result<(
     let terms = &negotiation.terms;
     let keep_to_medium = terms.transports.demanded && !terms.channels.demanded;
     let transports_passed = path.passed_over.len();
-    let (mut best, mut carriers) = (None, Carriers::new());
+    let (mut best, mut has_plain, mut carriers) = (None, false, Carriers::new());
     for (place, candidate) in terms.channels.candidates.iter().enumerate() {
         let name = candidate.name.as_str();
         let entry = terms.context.settings().channels.get(name);
         let maker = entry.and_then(|entry| entry.maker.as_ref());
-        if best.is_some() && maker.is_none_or(|maker| maker.is_host_only()) {
+        let is_plain = maker.is_none_or(|maker| maker.is_host_only());
+        if has_plain && is_plain {
             continue;
         }
         let carrier = match (&candidate.objection, maker) {
@@ -162,6 +164,7 @@ async fn choose_channels(negotiation: &Negotiation, path: &mut Path) -> Result<(
         };
         match carrier {
             Ok(carrier) => {
+                has_plain |= is_plain;
                 let for_host =
                     |carrier: &Arc<dyn Carrier>| carrier.carries(Location::Cpu, Location::Cpu);
                 if best.is_none() && carrier.as_ref().is_none_or(for_host) {

@@ -57,6 +57,8 @@ struct Work {
     future: BoxFuture<'static, Result<()>>,
     mail: Arc<Mail>,
     carrier: usize,
+    /// Why the sender gave up. The future first reads the notes that came before.
+    declined: Option<Error>,
 }
 
 #[derive(Default)]
@@ -123,12 +125,13 @@ impl Fetching {
                 continue;
             };
             let outcome = work.future.as_mut().poll(cx);
+            let declined = work.declined.take();
             let (carrier, requests) = (work.carrier, mem::take(&mut *work.mail.requests.lock()));
             for request in requests {
                 self.serve(number, carrier, request, road)?;
             }
             match outcome {
-                Poll::Pending => {}
+                Poll::Pending => declined.map_or(Ok(()), |why| self.decline(number, why, road))?,
                 Poll::Ready(Ok(())) => self.finish(number, road),
                 Poll::Ready(Err(error @ Error::Declined(_))) => {
                     self.decline(number, error, road)?
@@ -204,6 +207,7 @@ impl Fetching {
                 future: Box::pin(future),
                 mail,
                 carrier: place,
+                declined: None,
             }
         });
         let channel = carrier.map_or(BASIC, |place| &road.carriers[place].0);
@@ -248,8 +252,21 @@ impl Fetching {
         }
     }
 
+    pub(super) fn on_declined(
+        &mut self,
+        number: u64,
+        why: Error,
+        road: &mut Road<'_>,
+    ) -> Result<()> {
+        match self.active.get_mut(&number).and_then(|t| t.work.as_mut()) {
+            Some(work) => work.declined = Some(why),
+            None => self.decline(number, why, road)?,
+        }
+        Ok(())
+    }
+
     /// Passes the rest of a tensor to the next channel.
-    pub(super) fn decline(&mut self, number: u64, why: Error, road: &mut Road<'_>) -> Result<()> {
+    fn decline(&mut self, number: u64, why: Error, road: &mut Road<'_>) -> Result<()> {
         let Some(transfer) = self.active.remove(&number) else {
             return Ok(());
         };

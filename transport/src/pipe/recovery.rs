@@ -98,7 +98,7 @@ impl Session {
     }
 
     pub(super) fn on_broken(&mut self, generation: u64, cause: Error) -> Result<()> {
-        if generation == self.ways.generation && generation % 2 == 0 && generation > 0 {
+        if generation == self.ways.generation && generation.is_multiple_of(2) && generation > 0 {
             return self.fail_over(cause);
         }
         // Both ends saw it. If this one saw only flushes, the other knows the reason.

@@ -354,7 +354,7 @@ impl Session {
             (Kind::Chunk, Some(mut road)) => self.fetching.end_of_chunk(a, &mut road),
             (Kind::Declined, Some(mut road)) => {
                 let why = decode::<Cause>(&body)?.reported_by(&self.terms.peer);
-                self.fetching.decline(a, why, &mut road)?;
+                self.fetching.on_declined(a, why, &mut road)?;
             }
             (Kind::Pull | Kind::Chunk | Kind::Declined, _) => {}
             (kind, _) => return Err(Error::Protocol(format!("a {kind:?} frame on the link"))),

@@ -143,7 +143,7 @@ fn create_qp(nic: &Nic, cq: Cq, mut caps: QpCaps) -> Result<QueuePair> {
 }
 
 /// Adds what was asked for, which a bare errno does not say.
-fn annotate(mut error: device::Error, note: String) -> Error {
+pub(super) fn annotate(mut error: device::Error, note: String) -> Error {
     if let device::Error::Call { cause, .. } = &mut error {
         *cause = format!("{cause} ({note})");
     }

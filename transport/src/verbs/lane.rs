@@ -1,6 +1,7 @@
 //! Connected queue pairs, and the accounts of their work.
 #![allow(unsafe_code, reason = "posts work")]
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -39,6 +40,8 @@ pub(crate) struct Lane {
     pub info: LaneInfo,
     /// The largest message that both ends can register and carry.
     pub max_message: usize,
+    /// The class of its GIDs; less is better.
+    pub class: u8,
     /// Sends are numbered from 1. A slot is free once its own or a later completion is polled.
     pub posted: u64,
     pub completed: u64,
@@ -49,8 +52,9 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
-    pub(super) fn new(endpoint: Endpoint, info: LaneInfo, max_message: usize) -> Self {
+    pub(super) fn new(endpoint: Endpoint, info: LaneInfo, max_message: usize, class: u8) -> Self {
         Self {
+            class,
             endpoint,
             holds: VecDeque::new(),
             info,
@@ -212,6 +216,9 @@ impl Lane {
     }
 }
 
+/// How many lanes there are, and how good the GIDs of the first. More is better.
+pub(crate) type Quality = (usize, Reverse<u8>);
+
 /// The lanes of one route. The transport uses the first, and the channel all of them.
 #[derive(Debug)]
 pub(crate) struct Lanes(Mutex<Vec<Lane>>);
@@ -228,6 +235,14 @@ impl Lanes {
 
     pub(super) fn map<T>(&self, each: impl FnMut(&Lane) -> T) -> Vec<T> {
         self.0.lock().iter().map(each).collect()
+    }
+
+    pub(crate) fn quality(&self) -> Quality {
+        let lanes = self.0.lock();
+        (
+            lanes.len(),
+            Reverse(lanes.first().map_or(0, |lane| lane.class)),
+        )
     }
 
     pub(crate) fn describe(&self) -> Vec<LaneInfo> {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use softverbs_device::{Access, Errno, Region, Remote, Sge, Span};
 
+use super::endpoint::annotate;
 use super::nic::Nic;
 use super::release;
 use crate::{Buffer, Error, Result};
@@ -29,7 +30,14 @@ impl Registration {
     /// it while a peer or posted work can write to it.
     pub(super) unsafe fn new(nic: &Arc<Nic>, span: Span, access: Access) -> Result<Self> {
         // SAFETY: the caller's promise is the one that `reg_mr` asks for.
-        let region = unsafe { nic.device.reg_mr(nic.pd, span, access) }?;
+        let region = unsafe { nic.device.reg_mr(nic.pd, span, access) };
+        let region = region.map_err(|error| match error.errno() {
+            Errno::ENOMEM | Errno::EPERM => {
+                let limit = nic.attr.max_mr;
+                annotate(error, format!("raise `ulimit -l`; max_mr is {limit}"))
+            }
+            _ => error.into(),
+        })?;
         Ok(Self {
             nic: nic.clone(),
             region,

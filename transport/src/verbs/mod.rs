@@ -12,7 +12,7 @@ mod stream;
 mod survey;
 mod write;
 
-pub(crate) use lane::Lanes;
+pub(crate) use lane::{Lanes, Quality};
 pub(crate) use nic::{Nics, Watch};
 use softverbs_device::Status;
 pub(crate) use stream::Ibv;

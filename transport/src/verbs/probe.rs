@@ -56,7 +56,8 @@ pub(crate) async fn connect(
     // Declared before the lane, so that it is dropped after it on every way out.
     let mut slab = Slab::up_to(nic, 2 * wanted, 2 * LEAST_PROBE)?;
     let endpoint = Endpoint::new(nic, ours.port.number, ours.pkey.0, recv_depth)?;
-    let mut lane = Lane::new(endpoint, info, max_message);
+    let class = ours.gid.class().max(theirs.gid.class());
+    let mut lane = Lane::new(endpoint, info, max_message, class);
 
     let room = slab.len() / 2;
     let card = Card {

@@ -1,0 +1,14 @@
+//! The transport, in simulation, over the emulator's UDP link and on the machine's own stack.
+
+mod bad_peers;
+mod chaos;
+mod extensions;
+mod failover;
+mod interposer;
+mod mistakes;
+mod processes;
+mod scenarios;
+mod settings;
+mod suite;
+mod support;
+mod worlds;

@@ -1,0 +1,136 @@
+//! Demands, priorities, overrides, and settings that cannot be honoured.
+
+use softverbs_transport::{Builder, Context, Error};
+
+use crate::support::*;
+
+fn path_between(a: Builder, b: Builder) -> Result<softverbs_transport::Path, Error> {
+    simulate(two_nics(), async |world| {
+        let pair = Pair::of(world, [a, b]).await?;
+        pair.exchange(&[8, 100_000]).await;
+        pair.assert_path(&pair.a.path().to_string());
+        Ok(pair.a.path())
+    })
+}
+
+fn plain() -> Builder {
+    Context::builder()
+}
+
+#[test]
+fn each_faster_path_has_its_reason() {
+    let path = path_between(plain(), plain()).unwrap();
+    assert_eq!(path.to_string(), "ibv + rdma");
+    assert_eq!(
+        (path.channel_for(8), path.channel_for(1 << 20)),
+        ("basic", "rdma")
+    );
+    assert_says(path.why_not("shm").unwrap(), &["another machine"]);
+    assert_says(path.why_not("cma").unwrap(), &["another machine"]);
+    assert_says(path.why_not("in-process").unwrap(), &["another process"]);
+    assert_eq!(path.passed_over.len(), 3);
+}
+
+#[test]
+fn either_end_can_change_the_priorities() {
+    let path = path_between(plain(), plain().priority("tcp", 500)).unwrap();
+    assert_eq!(path.to_string(), "tcp + rdma");
+    let path = path_between(plain().priority("rdma", -500), plain()).unwrap();
+    assert_eq!(path.to_string(), "ibv + basic");
+}
+
+#[test]
+fn a_demanded_transport_keeps_tensors_to_its_medium() {
+    let path = path_between(plain(), plain().transport("tcp")).unwrap();
+    assert_eq!(path.to_string(), "tcp + basic");
+    assert_eq!(path.why_not("ibv"), Some("host b demands tcp"));
+}
+
+#[test]
+fn an_exclusion_gives_its_reason_to_both_ends() {
+    let without = plain()
+        .exclude("ibv", "rank 2 has no port")
+        .exclude("rdma", "nor this");
+    let path = path_between(plain(), without).unwrap();
+    assert_eq!(path.to_string(), "tcp + basic");
+    assert_eq!(path.why_not("ibv"), Some("rank 2 has no port"));
+}
+
+#[test]
+fn demands_that_cannot_be_met_are_errors() {
+    let clash = path_between(plain().transport("ibv"), plain().transport("tcp"));
+    assert_says(
+        clash.unwrap_err(),
+        &["host a demands ibv", "host b demands tcp"],
+    );
+    let far = path_between(plain().channel("cma"), plain());
+    assert_says(
+        far.unwrap_err(),
+        &["no usable channel", "cma", "another machine"],
+    );
+}
+
+#[test]
+fn the_listener_can_learn_of_a_peer_that_no_path_suits() {
+    simulate(builtin("two-hosts"), async |world| {
+        let b = plain().transport("shm").build(world.host("b")).unwrap();
+        let listener = b.listen("b:7000").await.unwrap();
+        let a = Context::new(world.host("a")).unwrap();
+        let (dialled, accepted) = tokio::join!(a.connect("b:7000"), listener.accept_or_fail());
+        for error in [dialled.unwrap_err(), accepted.unwrap_err()] {
+            assert_says(error, &["shm", "another machine"]);
+        }
+    });
+}
+
+#[test]
+fn devices_and_lanes_can_be_chosen() {
+    for filter in ["nic1", "nic1:1", "^nic0", "missing,nic1*"] {
+        let path = path_between(plain().device(filter).lanes(3), plain()).unwrap();
+        let devices: Vec<_> = path.lanes.iter().map(|lane| &lane.local.device).collect();
+        assert_eq!(devices, ["nic1"; 3], "{filter}");
+    }
+    assert_eq!(
+        path_between(plain(), plain().lanes(1)).unwrap().lanes.len(),
+        1
+    );
+}
+
+#[test]
+fn impossible_settings_are_named() {
+    let zero = limits(|limits| limits.deadline = std::time::Duration::ZERO);
+    let cases: [(Builder, &[&str]); 8] = [
+        (plain().transport("uv"), &["\"uv\"", "ibv, shm, tcp"]),
+        (plain().channel("gdr"), &["\"gdr\"", "rdma"]),
+        (plain().priority("udp", 1), &["priority", "\"udp\""]),
+        (
+            plain().device("mlx5_0"),
+            &["SOFTVERBS_DEVICE", "nic0, nic1"],
+        ),
+        (plain().lanes(0), &["SOFTVERBS_LANES", "1 to 64"]),
+        (plain().qp_timeout(0), &["qp_timeout"]),
+        (
+            plain().socket_ifname("eth9"),
+            &["SOFTVERBS_SOCKET_IFNAME", "eth9"],
+        ),
+        (plain().limits(zero), &["Limits::deadline"]),
+    ];
+    for (settings, words) in cases {
+        let error = path_between(settings, plain()).unwrap_err();
+        assert!(matches!(error, Error::Config { .. }), "{error}");
+        assert_says(error, words);
+    }
+}
+
+#[test]
+fn addresses_that_lead_nowhere_are_named() {
+    simulate(builtin("two-hosts"), async |world| {
+        let a = Context::new(world.host("a")).unwrap();
+        assert_says(
+            a.connect("b:7000").await.unwrap_err(),
+            &["b:7000", "refused"],
+        );
+        assert_says(a.connect("b").await.unwrap_err(), &["HOST:PORT"]);
+        assert_says(a.listen("b:7000").await.unwrap_err(), &["listen on b:7000"]);
+    });
+}
