@@ -50,7 +50,7 @@ pub enum Error {
     /// A transport or a channel cannot be used, for this reason.
     #[error("{0}")]
     Unavailable(String),
-    /// A channel cannot carry one tensor, and stays fit for others.
+    /// A transport or a channel does not apply to one peer or one tensor, and is not broken.
     #[error("{0}")]
     Declined(String),
     /// None of the transports, or none of the channels, that both ends allow works.

@@ -13,11 +13,11 @@ use crate::{Error, Result};
 pub(crate) async fn meet(negotiation: &Negotiation) -> Result<UnixStream> {
     let host = negotiation.context().host();
     if !negotiation.peer().same_machine {
-        return Err(Error::Unavailable("the peer is on another machine".into()));
+        return Err(Error::Declined("the peer is on another machine".into()));
     }
     if host.backing() == Backing::Simulated {
         let reason = "simulated processes have no kernel to share memory through";
-        return Err(Error::Unavailable(reason.into()));
+        return Err(Error::Declined(reason.into()));
     }
     // The name is made from a number, so that a peer cannot point us at some other socket.
     let path = |name: u64| format!("\0softverbs-{name:016x}");

@@ -44,28 +44,33 @@ async fn ping(context: Context, address: &str) -> Result<()> {
     pipe.close().await
 }
 
+/// Run by the harness, with no role, it is both ends.
 #[test]
 fn one_end() {
-    let (role, context) = (std::env::var(ROLE), Context::new(SystemHost::detect()));
+    let Ok(role) = std::env::var(ROLE) else {
+        return in_real_time(both_ends());
+    };
     let outcome = in_real_time(async {
-        match role.as_deref() {
-            Ok("listen") => echo(context?).await,
-            Ok(address) => ping(context?, address).await,
-            // Run by the harness, it is both ends.
-            Err(_) => {
-                let context = Context::builder()
-                    .exclude("ibv", "")
-                    .build(SystemHost::detect())?;
-                let pair = Pair::between([context.clone(), context], "127.0.0.1:0").await?;
-                pair.exchange(&SIZES).await;
-                assert_eq!(pair.a.path().channel, "in-process");
-                return Ok(());
-            }
+        let context = Context::new(SystemHost::detect())?;
+        match role.as_str() {
+            "listen" => echo(context).await,
+            address => ping(context, address).await,
         }
-        .map(|()| println!("done"))
-        .or_else(|error| Ok::<_, Error>(println!("error {error}")))
     });
-    outcome.unwrap();
+    match outcome {
+        Ok(()) => println!("done"),
+        Err(error) => println!("error {error}"),
+    }
+}
+
+async fn both_ends() {
+    let context = Context::builder().exclude("ibv", "a test must not use the machine's NIC");
+    let context = context.build(SystemHost::detect()).unwrap();
+    let pair = Pair::between([context.clone(), context], "127.0.0.1:0")
+        .await
+        .unwrap();
+    pair.exchange(&SIZES).await;
+    assert_eq!(pair.a.path().channel, "in-process");
 }
 
 struct End {

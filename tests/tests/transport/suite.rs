@@ -312,11 +312,10 @@ mod one_process {
         (options.scenario, options.name) = (Some(Scenario::default()), Some(unique_name()));
         let fabric = Fabric::open(options).unwrap();
         let host: Arc<dyn Host> = Arc::new(fabric.host("a").unwrap());
-        // A loaded machine may stall the emulator for longer than the usual retries last.
-        let settings = Context::builder().qp_timeout(16);
+
         let rig = Rig {
             hosts: [host.clone(), host],
-            settings: [settings.clone(), settings],
+            settings: [Context::builder(), Context::builder()],
             address: "127.0.0.1:0",
             transport,
             channel,

@@ -43,7 +43,7 @@ impl Channel for InProcess {
         negotiation: &'a Negotiation,
     ) -> BoxFuture<'a, Result<Arc<dyn Carrier>>> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let elsewhere = || Error::Unavailable("the peer is another process".into());
+        let elsewhere = || Error::Declined("the peer is another process".into());
         Box::pin(async move {
             if !negotiation.terms.same_process {
                 return Err(elsewhere());

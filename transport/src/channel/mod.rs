@@ -97,7 +97,7 @@ pub(crate) struct LinuxOnly(pub &'static str);
 #[cfg(not(target_os = "linux"))]
 impl LinuxOnly {
     fn refuse<'a, T>() -> BoxFuture<'a, Result<T>> {
-        Box::pin(async { Err(crate::Error::Unavailable("it needs Linux".into())) })
+        Box::pin(async { Err(crate::Error::Declined("it needs Linux".into())) })
     }
 }
 

@@ -181,11 +181,17 @@ async fn choose_channels(negotiation: &Negotiation, path: &mut Path) -> Result<(
     Ok((best.ok_or_else(none)?, carriers))
 }
 
-/// Announces a fallback from RDMA, and gives back queue pairs that nothing will use.
+/// Announces a fallback, and gives back queue pairs that nothing will use.
 fn note_failure(negotiation: &Negotiation, name: &str, error: &Error) {
     let mut findings = negotiation.findings.lock();
-    if name == IBV {
-        findings.warnings.push(format!("not using RDMA: {error}"));
+    if !matches!(error, Error::Declined(_)) {
+        // One warning covers both of these when they fail for one reason.
+        let name = if [IBV, RDMA].contains(&name) {
+            "RDMA"
+        } else {
+            name
+        };
+        findings.warnings.push(format!("not using {name}: {error}"));
     }
     if name == IBV || (name == RDMA && findings.transport.as_deref() != Some(IBV)) {
         findings.lanes = Some(Err(error.clone()));

@@ -64,7 +64,8 @@ impl Conversation {
 /// The talk in which the two ends set up a transport or a channel.
 ///
 /// Either end may give up at any point by returning an error. The other end's future is then
-/// dropped, and both go on to the next candidate.
+/// dropped, and both go on to the next candidate, with a warning unless the error is
+/// [`Error::Declined`].
 #[derive(Debug)]
 pub struct Negotiation {
     pub(crate) terms: Arc<Terms>,

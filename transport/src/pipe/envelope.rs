@@ -60,7 +60,13 @@ impl Sealed {
         within(size, terms.peer_max_message, "max_message_size")?;
 
         let inline_size = terms.context.limits().inline_size;
-        let inline = size.min(inline_size as u64) as usize;
+        let lengths = message
+            .payloads
+            .iter()
+            .map(Bytes::len)
+            .chain(message.tensors.iter().map(Tensor::len));
+        let small = lengths.filter(|&len| len <= inline_size);
+        let inline = small.sum::<usize>().min(inline_size);
         let mut frame = Vec::with_capacity(HEADER + descriptor + inline + 3 * ALIGNMENT);
         frame.resize(HEADER, 0);
         let counts = Counts {

@@ -47,7 +47,7 @@ impl Channel for Rdma {
             let transport = negotiation.findings.lock().transport.clone();
             if transport.as_deref() == Some(SHM) && !negotiation.terms.channels.demanded {
                 let reason = "shared memory is quicker than a trip through the NIC";
-                return Err(Error::Unavailable(reason.into()));
+                return Err(Error::Declined(reason.into()));
             }
             let lanes = search::lanes(negotiation).await?;
             let memlock = &negotiation.context().nics().memlock;
