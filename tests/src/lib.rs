@@ -48,3 +48,8 @@ pub fn seeded(cases: u32) -> Config {
         ..Config::default()
     }
 }
+
+/// The examples of the transport's guide.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/transport.md")]
+pub struct TransportGuide;
