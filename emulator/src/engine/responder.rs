@@ -326,7 +326,18 @@ impl QueuePair {
                     message.length
                 ));
             }
-            let whole = self.reach(nic, message.remote, message.length, Access::REMOTE_WRITE)?;
+            let whole = match self.reach(nic, message.remote, message.length, Access::REMOTE_WRITE)
+            {
+                // With immediate data there is a receive to report it, in place of an event.
+                Err(Objection::Request(Nak::RemoteAccess, cause))
+                    if consumes_receive && self.is_reliable() =>
+                {
+                    self.responder.receive =
+                        Some(self.take_receive(nic).ok_or(Objection::NotReady)?);
+                    return Err(Objection::Receive(Failure::new(Status::LocalAccess, cause)));
+                }
+                whole => whole?,
+            };
             target = whole.and_then(|whole| whole.part(offset.into(), payload.len() as u64));
         }
         if consumes_receive && self.responder.receive.is_none() {
