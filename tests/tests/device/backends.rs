@@ -1,6 +1,12 @@
 //! The real backend, on the two stacks that need no NIC.
 
-use softverbs_tests::{rerun, with_softroce};
+use softverbs_tests::{DEVICE_VARIABLE, rerun, softverbs_run, with_softroce};
+
+#[test]
+fn the_real_backend_passes_against_the_drop_in() {
+    let device = format!("{DEVICE_VARIABLE}=softverbs0");
+    rerun(softverbs_run(&[]).args(["env", &device]), &["hardware::"]);
+}
 
 #[test]
 #[ignore = "boots a QEMU guest"]

@@ -44,4 +44,13 @@ pub(crate) enum Departure {
     InvalidateFlag,
     /// Access through a window is checked against the region's bounds, not the window's.
     UncheckedWindowRange,
+    /// A send that fails on an unreliable queue pair leads to ERR, not SQE.
+    NoSendQueueError,
+    /// The receive of a WRITE with immediate that breaks the rules of access gives
+    /// REM_ACCESS_ERR, not LOC_ACCESS_ERR.
+    WriteViolationStatus,
+    /// A fenced request that must be sent again waits for the READs behind it, and so for ever.
+    FenceDeadlock,
+    /// When the last packet of a UC WRITE finds no receive, later messages are lost too.
+    UcLosesNextMessage,
 }

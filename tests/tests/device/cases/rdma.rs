@@ -4,6 +4,7 @@ use softverbs_device::*;
 
 use super::{outcome, read, write};
 
+use crate::departures::Departure;
 use crate::rig::{Buffer, EVERY_RIGHT, Rig, pattern};
 
 async fn writes_of_every_size_land_exactly_and_complete_only_at_the_sender(rig: &Rig) {
@@ -195,6 +196,22 @@ async fn a_violation_fails_both_ends_and_touches_nothing(rig: &Rig) {
     }
 }
 
+async fn a_violation_with_immediate_data_fails_the_receive(rig: &Rig) {
+    let (a, b) = rig.pair(QpType::Rc);
+    let (source, closed) = (rig.a.buffer(8), rig.b.buffer_with(8, Access::LOCAL_WRITE));
+    b.recv(1, &[]);
+    let operation = Operation::Write {
+        remote: closed.remote(0),
+        imm: Some(1),
+    };
+    assert_eq!(a.run(operation, &source.all()).await, Status::RemoteAccess);
+    let expected = match rig.departs(Departure::WriteViolationStatus) {
+        false => Status::LocalAccess,
+        true => Status::RemoteAccess,
+    };
+    assert_eq!(outcome(b.received().await), (1, expected));
+}
+
 async fn a_write_that_would_end_out_of_bounds_does_not_begin(rig: &Rig) {
     let (a, _b) = rig.pair(QpType::Rc);
     let length = 3 * rig.a.mtu();
@@ -251,6 +268,7 @@ on_every_backend!(
     a_read_sees_the_write_before_it_and_a_fenced_write_the_read,
     empty_work_needs_no_valid_key,
     a_violation_fails_both_ends_and_touches_nothing,
+    a_violation_with_immediate_data_fails_the_receive,
     a_write_that_would_end_out_of_bounds_does_not_begin,
     the_queue_pair_must_grant_the_right_too,
     a_read_needs_writable_local_memory,

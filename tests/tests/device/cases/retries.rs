@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use softverbs_device::*;
 
-use super::{SEND, outcome, write};
+use super::{SEND, outcome, read, write};
 use crate::departures::Departure;
 use crate::rig::Rig;
 
@@ -40,6 +40,22 @@ async fn rnr_retries_run_out_at_the_sender_alone(rig: &Rig) {
         assert!(start.elapsed() >= Duration::from_millis(4) * retries.into());
         assert_eq!(outcome(a.sent().await), (2, Status::Flushed));
         assert_eq!((a.state(), b.state()), (QpState::Error, QpState::Rts));
+    }
+}
+
+async fn a_fenced_send_is_retried_though_a_read_follows_it(rig: &Rig) {
+    let (a, _b) = rig.pair_with(QpType::Rc, |attr| {
+        (attr.rnr_retry, attr.min_rnr_timer) = (2, 20)
+    });
+    let fenced = SendRequest::new(1, SEND, &[]).flags(SendFlags::FENCE);
+    a.try_post(&[fenced, SendRequest::new(2, read(Remote::default()), &[])])
+        .unwrap();
+    match rig.departs(Departure::FenceDeadlock) {
+        false => assert_eq!(outcome(a.sent().await), (1, Status::RnrRetryExceeded)),
+        true => {
+            tokio::time::sleep(Duration::from_millis(300)).await;
+            a.completes_nothing().await;
+        }
     }
 }
 
@@ -124,6 +140,7 @@ on_every_backend!(
     a_send_waits_for_a_late_receive,
     rnr_retries_run_out_at_the_sender_alone,
     retries_run_out_when_the_peer_is_gone_or_not_ready,
+    a_fenced_send_is_retried_though_a_read_follows_it,
     a_retry_count_of_seven_is_finite,
     a_retry_reaches_a_peer_that_came_up_late,
     ends_that_disagree_on_the_psn_deliver_nothing,

@@ -3,7 +3,8 @@
 use softverbs_device::*;
 
 use super::{SEND, outcome, read, refusal, write};
-use crate::rig::{Rig, eventually};
+use crate::departures::Departure;
+use crate::rig::{Rig, eventually, settle};
 
 async fn sends_and_writes_arrive_whole(rig: &Rig) {
     let (a, b) = rig.pair_with(QpType::Uc, |attr| {
@@ -64,6 +65,29 @@ async fn a_message_that_finds_no_receive_is_lost_and_the_next_is_not(rig: &Rig) 
     assert_eq!((outcome(received), received.imm), ((1, Status::Success), 2));
 }
 
+async fn a_write_that_loses_its_last_packet_spares_the_next_message(rig: &Rig) {
+    let (a, _b) = rig.pair(QpType::Uc);
+    let source = rig.a.buffer(2 * rig.a.mtu()).filled(1);
+    let [cut_short, next] = [(); 2].map(|()| rig.b.buffer(2 * rig.a.mtu()));
+    // No receive is posted for the immediate data.
+    for (target, imm) in [(cut_short, Some(1)), (next, None)] {
+        let operation = Operation::Write {
+            remote: target.remote(0),
+            imm,
+        };
+        assert_eq!(a.run(operation, &source.all()).await, Status::Success);
+    }
+    if rig.departs(Departure::UcLosesNextMessage) {
+        settle().await;
+        assert!(next.is_untouched());
+    } else {
+        eventually("the next write", || {
+            (next.bytes() == source.bytes()).then_some(())
+        })
+        .await;
+    }
+}
+
 async fn a_write_with_a_wrong_key_is_dropped_in_silence(rig: &Rig) {
     let (a, b) = rig.pair(QpType::Uc);
     let (source, target) = (rig.a.buffer(64).filled(1), rig.b.buffer(64));
@@ -76,6 +100,18 @@ async fn a_write_with_a_wrong_key_is_dropped_in_silence(rig: &Rig) {
     assert_eq!(a.run(SEND, &[]).await, Status::Success);
     assert_eq!(outcome(b.received().await), (1, Status::Success));
     assert!(target.is_untouched());
+}
+
+async fn a_local_error_stops_the_send_queue_alone(rig: &Rig) {
+    let (a, _b) = rig.pair(QpType::Uc);
+    let too_long = rig.a.buffer(8).sge(0..9);
+    assert_eq!(a.run(SEND, &[too_long]).await, Status::LocalProtection);
+    a.reaches(if rig.departs(Departure::NoSendQueueError) {
+        QpState::Error
+    } else {
+        QpState::Sqe
+    })
+    .await;
 }
 
 async fn reads_and_atomics_are_not_offered(rig: &Rig) {
@@ -94,6 +130,8 @@ on_every_backend!(
     sends_and_writes_arrive_whole,
     a_send_succeeds_with_nobody_there,
     a_message_that_finds_no_receive_is_lost_and_the_next_is_not,
+    a_write_that_loses_its_last_packet_spares_the_next_message,
     a_write_with_a_wrong_key_is_dropped_in_silence,
+    a_local_error_stops_the_send_queue_alone,
     reads_and_atomics_are_not_offered,
 );

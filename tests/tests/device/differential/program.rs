@@ -2,7 +2,6 @@
 //! Soft-RoCE's [departures](crate::departures).
 
 use std::fmt::Write as _;
-use std::hash::{DefaultHasher, Hasher};
 
 use softverbs_device::*;
 
@@ -14,6 +13,9 @@ const STEPS: usize = 30;
 const REGION_SIZE: usize = 4096;
 /// The largest datagram that both kinds of device carry.
 const DATAGRAM: usize = 1024;
+
+/// The smallest MTU.
+const ONE_PACKET: usize = 256;
 
 type Agreement = Result<(), Disagreement>;
 
@@ -56,14 +58,20 @@ impl<'a> Side<'a> {
         }
     }
 
-    /// A range of one of its regions, which now and then may not be used.
-    fn place(&self, dice: &mut Dice, length: usize, text: &mut String) -> (Sge, Remote) {
-        let region = if dice.one_in(16) {
+    /// A range of one of its regions. If it is `risky`, then now and then one that may not be used.
+    fn place(
+        &self,
+        dice: &mut Dice,
+        length: usize,
+        risky: bool,
+        text: &mut String,
+    ) -> (Sge, Remote) {
+        let region = if risky && dice.one_in(16) {
             2 + dice.below(3)
         } else {
             dice.below(2)
         };
-        let offset = match dice.one_in(50) {
+        let offset = match risky && dice.one_in(50) {
             true => (REGION_SIZE - length + 8) & !7,
             false => dice.below(REGION_SIZE - length + 1) & if length == 8 { !7 } else { !0 },
         };
@@ -75,7 +83,7 @@ impl<'a> Side<'a> {
     }
 
     /// A list of up to three pieces, none of them empty, with `length` bytes in all.
-    fn list(&self, dice: &mut Dice, mut length: usize, text: &mut String) -> Vec<Sge> {
+    fn list(&self, dice: &mut Dice, mut length: usize, risky: bool, text: &mut String) -> Vec<Sge> {
         let mut list = Vec::new();
         while length > 0 {
             let piece = if list.len() < 2 && dice.one_in(3) {
@@ -83,7 +91,7 @@ impl<'a> Side<'a> {
             } else {
                 length
             };
-            list.push(self.place(dice, piece, text).0);
+            list.push(self.place(dice, piece, risky, text).0);
             length -= piece;
         }
         list
@@ -239,7 +247,7 @@ impl Program<'_> {
         } else {
             3000
         };
-        let mut sges = own.list(dice, length, &mut text);
+        let mut sges = own.list(dice, length, true, &mut text);
         if self.kind == QpType::Ud {
             sges.insert(0, own.header.all()[0]);
         }
@@ -272,12 +280,14 @@ impl Program<'_> {
             dice.below(longest),
         ];
         let length = if choice >= 6 { 8 } else { dice.pick(&lengths) };
-        let imm = dice.one_in(2).then(|| dice.below(1 << 30) as u32);
+        // Departure::UcLosesNextMessage
+        let may_have_imm = self.kind != QpType::Uc || choice < 2 || length <= ONE_PACKET;
+        let imm = (may_have_imm && dice.one_in(2)).then(|| dice.below(1 << 30) as u32);
         let name = [
             "SEND", "SEND", "WRITE", "WRITE", "READ", "READ", "ADD", "SWAP",
         ][choice];
         write!(text, " {name} imm={imm:?}").unwrap();
-        let mut remote = || peer.place(dice, length, text).1;
+        let mut remote = || peer.place(dice, length, true, text).1;
         let operation = match name {
             "SEND" => Operation::Send { imm },
             "WRITE" => Operation::Write {
@@ -307,26 +317,25 @@ impl Program<'_> {
             }
         };
         text.push_str(" local");
+        // A device may check local keys before a message or as it goes, and only for one packet
+        // that it sends does this come to the same.
         let sges = match choice >= 6 {
-            true => vec![own.place(dice, 8, text).0],
-            false => own.list(dice, length, text),
+            true => vec![own.place(dice, 8, false, text).0],
+            false => own.list(dice, length, choice < 4 && length <= ONE_PACKET, text),
         };
         (operation, sges)
     }
 
     fn send(&mut self, side: usize) -> Agreement {
         let mut text = format!("{side}: post");
-        let mut work = Vec::new();
+        let (mut work, mut follows_fetch) = (Vec::new(), false);
         for _ in 0..self.dice.pick(&[1, 1, 2, 3]) {
             let id = self.id();
             write!(text, "\n     {id}").unwrap();
             let (operation, mut sges) = self.operation(side, &mut text);
             // Without the fence, a READ would race with the work after it.
-            let mut flags = if self.kind == QpType::Rc {
-                SendFlags::FENCE
-            } else {
-                SendFlags::empty()
-            };
+            let mut flags = SendFlags::empty();
+            flags.set(SendFlags::FENCE, follows_fetch);
             flags.set(SendFlags::SIGNALED, !self.dice.one_in(4));
             if self.dice.one_in(60) && !sges.is_empty() {
                 sges = vec![
@@ -340,6 +349,10 @@ impl Program<'_> {
             let qkey = if self.dice.one_in(10) { QKEY + 1 } else { QKEY };
             write!(text, " in {} pieces, {flags:?}, Q_Key {qkey:x}", sges.len()).unwrap();
             work.push((id, operation, sges, flags, qkey));
+            if follows_fetch {
+                break; // Departure::FenceDeadlock
+            }
+            follows_fetch = !matches!(operation, Operation::Send { .. } | Operation::Write { .. });
         }
         let (own, peer) = (&self.sides[side].end, &self.sides[1 - side].end);
         let destination = (self.kind == QpType::Ud).then(|| own.destination(peer));
@@ -359,6 +372,10 @@ impl Program<'_> {
         let look = || {
             let mut text = String::new();
             for (Side { end, .. }, queues) in sides.iter().zip(&mut queues) {
+                // Departure::NoSendQueueError
+                if end.state() == QpState::Sqe {
+                    end.move_to(QpState::Error).unwrap();
+                }
                 for (cq, queue) in [end.init.send_cq, end.init.recv_cq].into_iter().zip(queues) {
                     queue.extend(std::iter::from_fn(|| end.nic.try_poll(cq)));
                     write!(
@@ -376,12 +393,12 @@ impl Program<'_> {
                 .flatten()
                 .any(leaves_memory_undefined)
             {
-                let mut memory = DefaultHasher::new();
+                let mut memory = crc32fast::Hasher::new();
                 sides
                     .iter()
                     .flat_map(|side| side.regions)
-                    .for_each(|region| memory.write(&region.bytes()));
-                write!(text, "memory {:x}", memory.finish()).unwrap();
+                    .for_each(|region| memory.update(&region.bytes()));
+                write!(text, "memory {:x}", memory.finalize()).unwrap();
             }
             text
         };
@@ -405,7 +422,7 @@ impl Program<'_> {
 fn leaves_memory_undefined(completion: &Completion) -> bool {
     !matches!(
         completion.status,
-        Status::Success | Status::Flushed | Status::RemoteAccess
+        Status::Success | Status::Flushed | Status::RemoteAccess | Status::LocalAccess
     )
 }
 
@@ -433,6 +450,8 @@ fn describe(completion: &Completion) -> String {
             format!("{id} local error")
         }
         (Status::RemoteInvalidRequest | Status::RemoteOperation, _) => format!("{id} remote error"),
+        // Departure::WriteViolationStatus
+        (Status::LocalAccess | Status::RemoteAccess, _) => format!("{id} access error"),
         _ => format!("{id} {status}"),
     }
 }
