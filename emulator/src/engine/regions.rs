@@ -281,7 +281,25 @@ impl Nic {
         Ok(dm)
     }
 
-    pub(crate) fn dm_part(
+    /// The bytes that a copy to or from the program's memory reaches. The bus moves whole words.
+    pub(crate) fn dm_to_copy(
+        &mut self,
+        context: Context,
+        dm: Dm,
+        offset: u64,
+        length: usize,
+    ) -> Verdict<Lent> {
+        let part = self.dm_part(context, dm, offset, length as u64)?;
+        if !offset.is_multiple_of(4) || !length.is_multiple_of(4) {
+            refuse!(
+                EINVAL,
+                "the offset {offset} and the length {length} must be multiples of 4"
+            );
+        }
+        Ok(part)
+    }
+
+    fn dm_part(
         &mut self,
         context: Context,
         dm: Dm,

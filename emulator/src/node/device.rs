@@ -261,7 +261,7 @@ impl Device for EmulatedDevice {
         self.call("ibv_memcpy_to_dm", |engine, context| {
             Ok(engine
                 .nic
-                .dm_part(context, dm, offset, data.len() as u64)?
+                .dm_to_copy(context, dm, offset, data.len())?
                 .write(data)?)
         })
     }
@@ -270,7 +270,7 @@ impl Device for EmulatedDevice {
         self.call("ibv_memcpy_from_dm", |engine, context| {
             Ok(engine
                 .nic
-                .dm_part(context, dm, offset, data.len() as u64)?
+                .dm_to_copy(context, dm, offset, data.len())?
                 .read(data)?)
         })
     }

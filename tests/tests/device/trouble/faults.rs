@@ -153,8 +153,8 @@ fn use_everything(host: &dyn Host, memory: &mut [u8]) -> Result<()> {
     device.modify_srq(srq, Some(8), None)?;
     device.query_srq(srq)?;
     let (ah, dm) = (device.create_ah(pd, &address)?, device.alloc_dm(8)?);
-    device.write_dm(dm, 0, &[1])?;
-    device.read_dm(dm, 0, &mut [0])?;
+    device.write_dm(dm, 0, &[1; 4])?;
+    device.read_dm(dm, 0, &mut [0; 4])?;
     device.dereg_mr(device.reg_dm_mr(pd, dm, 0, 8, Access::ZERO_BASED)?.mr)?;
     device.dealloc_mw(device.alloc_mw(pd, WindowType::One)?.mw)?;
     let (qp_number, qkey) = (0x99, 0);
