@@ -54,11 +54,15 @@ struct Entry {
 }
 
 /// Messages that differ only in their hexadecimal numbers (QPs, keys, work requests) are repeats.
+/// So are those that differ in what something "is", as when a program searches for a limit.
 fn fingerprint(message: &str) -> u64 {
     let mut hasher = DefaultHasher::new();
     for (index, part) in message.split("0x").enumerate() {
-        part.trim_start_matches(|c: char| index > 0 && c.is_ascii_hexdigit())
-            .hash(&mut hasher);
+        let part = part.trim_start_matches(|c: char| index > 0 && c.is_ascii_hexdigit());
+        for clause in part.split(" is ") {
+            let clause = clause.trim_start_matches(|c: char| c.is_ascii_digit());
+            clause.hash(&mut hasher);
+        }
     }
     hasher.finish() | 1
 }
