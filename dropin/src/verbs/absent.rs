@@ -20,14 +20,11 @@ export!("IBVERBS_1.13" => status: ibv_unimport_dm);
 // Enhanced connection establishment.
 export!("IBVERBS_1.10" => status: ibv_query_ece ibv_set_ece);
 
-// dma-buf, DMA handles and provider's buffers.
+// dma-buf and DMA handles.
 export!("IBVERBS_1.12" => no_object: ibv_reg_dmabuf_mr);
 export!("IBVERBS_1.15" => no_object: ibv_alloc_dmah);
 export!("IBVERBS_1.15" => status: ibv_dealloc_dmah);
 export!("IBVERBS_1.16" => minus_one: ibv_dm_export_dmabuf_fd);
-export!("IBVERBS_1.17" => no_object: ibv_alloc_buf ibv_reg_buf_mr);
-export!("IBVERBS_1.17" => status: ibv_free_buf);
-export!("IBVERBS_1.18" => minus_one: ibv_export_buf_dmabuf_fd);
 
 // Completion counters.
 export!("IBVERBS_1.18" => no_object: ibv_create_comp_cntr);

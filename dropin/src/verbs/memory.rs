@@ -6,6 +6,7 @@ use std::sync::Arc;
 use softverbs_device::abi::*;
 use softverbs_device::{Access, Errno, Mr, Pd, Region, RegionChange, Span};
 
+use super::buffer;
 use super::context::{Context, Owner};
 use crate::boundary::{self, Outcome};
 use crate::object::{Handle, Kind, Object};
@@ -97,7 +98,7 @@ pub(super) fn wrap_region(
     Handle::create(c, MemoryRegion { owner, mr })
 }
 
-extern "C" fn ibv_reg_mr(
+pub(super) extern "C" fn ibv_reg_mr(
     domain: Handle<Domain>,
     addr: *mut c_void,
     length: usize,
@@ -132,11 +133,17 @@ pub(super) extern "C" fn ibv_reg_mr_ex(
     attr: Option<&ibv_mr_init_attr>,
 ) -> *mut ibv_mr {
     const CALL: &str = "ibv_reg_mr_ex";
+    const IN_BUFFER: u64 = 1 << 5;
     let checked = boundary::guard(|| {
         let attr = required(CALL, attr)?;
-        if attr.comp_mask & !IBV_REG_MR_MASK_IOVA != IBV_REG_MR_MASK_ADDR {
+        if attr.comp_mask & !(IBV_REG_MR_MASK_IOVA | IN_BUFFER) != IBV_REG_MR_MASK_ADDR {
             let cause = "only memory named by its address can be registered";
             return Err(refuse(CALL, Errno::EOPNOTSUPP, cause));
+        }
+        if attr.comp_mask & IN_BUFFER != 0 {
+            // SAFETY: the mask says that it is the caller's buffer.
+            let buffer = unsafe { Handle::from_raw(attr.buf.cast::<()>()) };
+            buffer::check_part(CALL, domain, buffer, attr.addr, attr.length)?;
         }
         Ok(attr)
     });

@@ -3,6 +3,7 @@
 
 mod absent;
 mod address;
+mod buffer;
 mod channel;
 mod context;
 mod cq;

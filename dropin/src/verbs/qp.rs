@@ -204,7 +204,7 @@ extern "C" fn ibv_query_qp(
     })
 }
 
-/// A packet lands by `memcpy`, which writes its bytes in any order, so nothing is promised.
+/// No order is promised, since many NICs promise none.
 extern "C" fn ibv_query_qp_data_in_order(_: Handle<QueuePair>, _opcode: u32, _flags: u32) -> c_int {
     0
 }

@@ -1,6 +1,7 @@
 /* Lists of work, the extended interfaces, and structs of other sizes. */
 #include "rig.h"
 #include <arpa/inet.h>
+#include <dlfcn.h>
 
 static void a_bad_request_is_pointed_at_and_those_before_it_run(struct rig *rig)
 {
@@ -124,10 +125,29 @@ static void what_is_lacking_gives_eopnotsupp(struct rig *rig)
 	CHECK(ibv_query_ece(rig->sender, &(struct ibv_ece){ 0 }) == EOPNOTSUPP);
 }
 
+/* These are newer than the system's headers may be. */
+static void a_providers_buffer_registers_only_within_itself(struct rig *rig)
+{
+	char *(*allocate)(struct ibv_pd *, size_t, void **) =
+		dlvsym(RTLD_DEFAULT, "ibv_alloc_buf", "IBVERBS_1.17");
+	struct ibv_mr *(*register_part)(struct ibv_pd *, void *, void *, size_t, int) =
+		dlvsym(RTLD_DEFAULT, "ibv_reg_buf_mr", "IBVERBS_1.17");
+	void (*release)(void *) = dlvsym(RTLD_DEFAULT, "ibv_free_buf", "IBVERBS_1.17");
+	void *buffer;
+	char *start = allocate(rig->pd, 100, &buffer);
+	CHECK(start && (uintptr_t)start % sysconf(_SC_PAGESIZE) == 0);
+	CHECK(!register_part(rig->pd, buffer, start + 1, 100, 0) && errno == EINVAL);
+	CHECK(!register_part(ibv_alloc_pd(rig->context), buffer, start, 100, 0) && errno == EINVAL);
+	struct ibv_mr *mr = register_part(rig->pd, buffer, start + 1, 99, IBV_ACCESS_LOCAL_WRITE);
+	CHECK(mr && mr->addr == start + 1 && !ibv_dereg_mr(mr));
+	release(buffer);
+}
+
 MAIN(CASE(a_bad_request_is_pointed_at_and_those_before_it_run),
      CASE(a_list_that_loops_fills_the_queue),
      CASE(a_batch_is_posted_whole_or_not_at_all),
      CASE(inline_data_is_copied_by_its_setter),
      CASE(extended_polling_reads_each_field),
      CASE(an_old_programs_struct_is_not_overrun),
+     CASE(a_providers_buffer_registers_only_within_itself),
      CASE(what_is_lacking_gives_eopnotsupp))

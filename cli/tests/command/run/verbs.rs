@@ -40,6 +40,7 @@ cases! { "posting.c":
     inline_data_is_copied_by_its_setter,
     extended_polling_reads_each_field,
     an_old_programs_struct_is_not_overrun,
+    a_providers_buffer_registers_only_within_itself,
     what_is_lacking_gives_eopnotsupp,
 }
 
