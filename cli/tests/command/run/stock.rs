@@ -6,20 +6,38 @@ use softverbs_tests::{output_of, softverbs, softverbs_run};
 
 use crate::support::{ended, in_repository, isolated};
 
-fn stock_tools(options: &[&str], arguments: &[&str]) -> String {
+/// Runs a file of cases, which must all work.
+fn stock_tools(options: &[&str], cases: &str) -> String {
     let mut command = softverbs_run(options);
     command.arg(in_repository("tools/stock-tools"));
-    command
-        .args(["--wait", "2", "--timeout", "120"])
-        .args(arguments);
+    command.args(["--wait", "2", "--timeout", "120", "--cases"]);
+    command.arg(in_repository("tools").join(cases));
     output_of(&mut isolated(&command))
 }
 
 #[test]
 #[ignore = "needs the programs of tools/stock-tools.cases"]
 fn every_stock_tool_works() {
-    let printed = stock_tools(&[], &[]);
+    let printed = stock_tools(&[], "stock-tools.cases");
     assert!(printed.contains("23 of 23 work"), "{printed}");
+}
+
+#[test]
+#[ignore = "needs the programs of tools/stock-tools.cases"]
+fn strict_mode_raises_no_false_alarm() {
+    stock_tools(&["--strict"], "stock-tools.cases");
+}
+
+#[test]
+#[ignore = "needs the programs of tools/more-tools.cases"]
+fn their_other_modes_work() {
+    stock_tools(&["--strict"], "more-tools.cases");
+}
+
+#[test]
+#[ignore = "needs the programs of tools/infiniband-tools.cases"]
+fn they_work_by_lid() {
+    stock_tools(&["--scenario", "infiniband"], "infiniband-tools.cases");
 }
 
 #[test]
