@@ -187,3 +187,21 @@ fn a_place_that_will_not_do_is_passed_over() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs Python"]
+fn the_terminal_and_its_interrupt_reach_the_command() {
+    let driver = r#"
+import os, pty, signal, sys
+script = "trap 'exit 9' INT; test -t 0 && echo terminal; while :; do sleep 0.05; done"
+child, terminal = pty.fork()
+if not child:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.execv(sys.argv[1], [sys.argv[1], "run", "--", "sh", "-c", script])
+print(os.read(terminal, 99).decode().strip())
+os.write(terminal, b"\x03")
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))"#;
+    let mut python = Command::new("/usr/bin/python3");
+    let printed = output_of(python.args(["-c", driver]).arg(softverbs()));
+    assert_eq!(printed, "terminal\n9\n");
+}

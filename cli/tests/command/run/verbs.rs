@@ -1,6 +1,6 @@
 //! The libibverbs face, through C programs built against the system's headers.
 
-use softverbs_tests::softverbs_run;
+use softverbs_tests::{output_of, softverbs_run};
 
 use crate::support::{compiled, ended};
 
@@ -54,4 +54,19 @@ cases! { "process.c":
     exec_keeps_no_descriptor_and_can_start_again,
     frequent_signals_do_no_harm,
     unmapped_memory_gives_efault,
+}
+
+#[test]
+#[ignore = "needs libibverbs-dev, Valgrind and AddressSanitizer"]
+fn memory_checkers_find_nothing_in_the_library() {
+    const CASE: &str = "inline_data_is_copied_by_its_setter";
+    let mut valgrind = softverbs_run(&[]);
+    valgrind.args(["valgrind", "--quiet", "--error-exitcode=1"]);
+    output_of(
+        valgrind
+            .arg(compiled("posting.c", &["-libverbs"]))
+            .arg(CASE),
+    );
+    let sanitized = compiled("posting.c", &["-libverbs", "-fsanitize=address"]);
+    output_of(softverbs_run(&[]).arg(sanitized).arg(CASE));
 }
