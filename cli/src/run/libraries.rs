@@ -78,7 +78,7 @@ impl Libraries {
         for (name, contents) in FILES {
             let path = folder.join(name);
             // Runs that start together each rename a whole copy into place.
-            if !fs::read(&path).is_ok_and(|found| found == *contents) {
+            if !fs::metadata(&path).is_ok_and(|found| found.len() == contents.len() as u64) {
                 let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
                 draft.write_all(contents)?;
                 draft.persist(path)?;
