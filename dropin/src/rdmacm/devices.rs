@@ -47,12 +47,14 @@ fn open<'a>(
     }
     face::admit(process::host()?, "ibv_open_device", name)?;
     let context = verbs::open_context(name)?;
-    Ok(opened.push_mut(Opened {
+    let index = opened.len();
+    opened.push(Opened {
         name: name.to_owned(),
         context,
         pd: ptr::null_mut(),
         users: 0,
-    }))
+    });
+    Ok(&mut opened[index])
 }
 
 /// The device's context and default protection domain, until [`release`].

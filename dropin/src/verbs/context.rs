@@ -229,7 +229,7 @@ extern "C" fn ibv_open_device(device: Option<&Listed>) -> *mut ibv_context {
     boundary::pointer(|| open(required("ibv_open_device", device)?))
 }
 
-pub(crate) extern "C" fn ibv_close_device(context: Handle<Context>) -> c_int {
+extern "C" fn ibv_close_device(context: Handle<Context>) -> c_int {
     const CALL: &str = "ibv_close_device";
     boundary::minus_one(|| {
         // On hardware this only closes the child's descriptors, and the parent goes on.

@@ -23,8 +23,8 @@ mod window;
 
 pub(crate) use address::{ibv_attach_mcast, ibv_detach_mcast};
 pub(crate) use channel::{ibv_create_comp_channel, ibv_destroy_comp_channel};
-pub(crate) use context::{Context, ibv_close_device, open_context};
+pub(crate) use context::{Context, open_context};
 pub(crate) use cq::{ibv_create_cq, ibv_destroy_cq};
 pub(crate) use memory::{ibv_alloc_pd, ibv_dealloc_pd};
-pub(crate) use qp::{QueuePair, create_qp_ex, ibv_create_qp, ibv_destroy_qp, ibv_modify_qp};
-pub(crate) use srq::{create_srq_ex, ibv_create_srq, ibv_destroy_srq};
+pub(crate) use qp::{create_qp_ex, ibv_destroy_qp, ibv_modify_qp};
+pub(crate) use srq::{create_srq_ex, ibv_destroy_srq};

@@ -23,7 +23,7 @@ export!("IBVERBS_1.14": ibv_query_qp_data_in_order);
 
 pub(crate) struct QueuePair {
     pub(super) owner: Arc<Owner>,
-    pub(crate) qp: Qp,
+    pub(super) qp: Qp,
     pub(super) kind: QpType,
     signal_all: bool,
     pub(super) unacknowledged: Unacknowledged,
@@ -41,7 +41,7 @@ unsafe impl Passes<*mut ibv_qp> for Handle<QueuePair> {}
 
 impl QueuePair {
     #[inline]
-    pub(crate) fn device(&self, call: &str) -> Outcome<Arc<dyn Device>> {
+    pub(super) fn device(&self, call: &str) -> Outcome<Arc<dyn Device>> {
         self.owner.device(call)
     }
 }
@@ -117,7 +117,7 @@ fn create(
     Ok(pair.c().cast())
 }
 
-pub(crate) extern "C" fn ibv_create_qp(
+extern "C" fn ibv_create_qp(
     domain: Handle<Domain>,
     attr: Option<&mut ibv_qp_init_attr>,
 ) -> *mut ibv_qp {
@@ -139,7 +139,7 @@ pub(crate) extern "C" fn create_qp_ex(
         if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && attr.create_flags != 0 {
             return Err(unsupported("create_flags"));
         }
-        let operations = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| attr.send_ops_flags);
+        let operations = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(attr.send_ops_flags);
         let domain = match has(IBV_QP_INIT_ATTR_PD) {
             true => attr.pd,
             false => ptr::null_mut(),

@@ -321,8 +321,8 @@ extern "C" fn set_sge(pair: Handle<QueuePair>, lkey: u32, addr: u64, length: u32
 }
 
 extern "C" fn set_sge_list(pair: Handle<QueuePair>, count: usize, sges: *const ibv_sge) {
-    // SAFETY: the caller gives that many.
     build(pair, |batch, _| {
+        // SAFETY: the caller gives that many.
         batch.set_data(unsafe { list(sges, count) }?, false)
     });
 }

@@ -56,7 +56,7 @@ fn create(
     Ok(queue.c())
 }
 
-pub(crate) extern "C" fn ibv_create_srq(
+extern "C" fn ibv_create_srq(
     domain: Handle<Domain>,
     init: Option<&mut ibv_srq_init_attr>,
 ) -> *mut ibv_srq {
