@@ -229,7 +229,7 @@ async fn a_multicast_reaches_each_attached_queue_pair_once(rig: &Rig) {
         qkey: QKEY,
     };
     assert_eq!(send(&a, everyone, 1, &[]).await, Status::Success);
-    if rig.departs(Departure::NoMulticastLoopback) {
+    if rig.departs(Departure::NoMulticastLoopback) && rig.a.gid == rig.b.gid {
         return stays.completes_nothing().await;
     }
     assert_eq!(

@@ -3,33 +3,54 @@
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ops::Range;
+use std::sync::Mutex;
 
 use softverbs_device::{Region, Remote, Sge, Span};
 
-/// Zeroed pages.
-pub(crate) struct Pages {
-    start: *mut u8,
-    layout: Layout,
+/// The memory of the process that has a NIC open. Tests touch only what they have registered,
+/// and only while no work on it is under way.
+pub(crate) trait Memory {
+    /// Zeroed pages, which last as long as this does.
+    fn allocate(&self, length: usize) -> Span;
+    fn store(&self, addr: u64, bytes: &[u8]);
+    fn load(&self, span: Span) -> Vec<u8>;
 }
 
-impl Pages {
-    pub(super) fn new(length: usize) -> Self {
+/// This process's.
+#[derive(Default)]
+pub(super) struct Local(Mutex<Vec<(u64, Layout)>>);
+
+fn pointer(addr: u64) -> *mut u8 {
+    std::ptr::with_exposed_provenance_mut(addr as usize)
+}
+
+impl Memory for Local {
+    fn allocate(&self, length: usize) -> Span {
         let layout = Layout::from_size_align(length.max(1), 4096).unwrap();
         // SAFETY: the size is not zero.
-        let start = unsafe { alloc_zeroed(layout) };
-        assert!(!start.is_null());
-        Self { start, layout }
+        let span = Span::new(unsafe { alloc_zeroed(layout) }, length);
+        assert_ne!(span.addr, 0);
+        self.0.lock().unwrap().push((span.addr, layout));
+        span
     }
 
-    pub(super) fn span(&self, length: usize) -> Span {
-        Span::new(self.start, length)
+    fn store(&self, addr: u64, bytes: &[u8]) {
+        // SAFETY: `Buffer::write` has checked the range.
+        unsafe { pointer(addr).copy_from(bytes.as_ptr(), bytes.len()) }
+    }
+
+    fn load(&self, span: Span) -> Vec<u8> {
+        // SAFETY: the span is a buffer's, whose pages are alive.
+        unsafe { std::slice::from_raw_parts(pointer(span.addr), span.length as usize) }.to_vec()
     }
 }
 
-impl Drop for Pages {
+impl Drop for Local {
     fn drop(&mut self) {
-        // SAFETY: they were allocated with this layout.
-        unsafe { dealloc(self.start, self.layout) }
+        for (addr, layout) in self.0.get_mut().unwrap().drain(..) {
+            // SAFETY: it was allocated with this layout.
+            unsafe { dealloc(pointer(addr), layout) }
+        }
     }
 }
 
@@ -38,7 +59,7 @@ impl Drop for Pages {
 pub(crate) struct Buffer<'a> {
     pub(crate) span: Span,
     pub(crate) region: Region,
-    pub(super) _owner: &'a super::Nic,
+    pub(super) memory: &'a dyn Memory,
 }
 
 /// Bytes that are never zero, and that do not repeat at any MTU.
@@ -52,10 +73,6 @@ pub(crate) fn pattern(seed: u64, length: usize) -> Vec<u8> {
 }
 
 impl Buffer<'_> {
-    fn start(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.span.addr as usize)
-    }
-
     fn length(&self) -> usize {
         self.span.length as usize
     }
@@ -82,12 +99,7 @@ impl Buffer<'_> {
 
     pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
         assert!(offset + bytes.len() <= self.length());
-        // SAFETY: the range is in bounds, and tests write only where no work is under way.
-        unsafe {
-            self.start()
-                .add(offset)
-                .copy_from(bytes.as_ptr(), bytes.len())
-        }
+        self.memory.store(self.span.addr + offset as u64, bytes);
     }
 
     /// Fills it with a [`pattern`].
@@ -97,8 +109,7 @@ impl Buffer<'_> {
     }
 
     pub(crate) fn bytes(&self) -> Vec<u8> {
-        // SAFETY: the pages are alive, and tests read only when no work is under way.
-        unsafe { std::slice::from_raw_parts(self.start(), self.length()) }.to_vec()
+        self.memory.load(self.span)
     }
 
     pub(crate) fn word(&self, index: usize) -> u64 {

@@ -3,6 +3,7 @@
 mod buffer;
 mod endpoint;
 mod nic;
+mod remote;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +17,8 @@ use tokio::time::{sleep, timeout};
 pub(crate) use self::buffer::{Buffer, pattern};
 pub(crate) use self::endpoint::{CAPS, Endpoint, QKEY};
 pub(crate) use self::nic::{EVERY_RIGHT, Nic};
+pub(crate) use self::remote::PEER;
+use self::remote::Peer;
 use crate::departures::Departure;
 
 /// Makes each case, an `async fn(&Rig)`, a test on each backend.
@@ -104,7 +107,15 @@ impl Rig {
         let host = Arc::new(SystemHost::detect());
         let index = std::env::var("SOFTVERBS_GID_INDEX").ok();
         let index = index.map(|index| index.parse().expect("SOFTVERBS_GID_INDEX is a number"));
-        let [a, b] = test_devices().map(|name| Nic::open(host.clone(), &name, index));
+        let [first, second] = test_devices();
+        let a = Nic::open(host.clone(), &first, index);
+        let b = match std::env::var(PEER) {
+            Ok(launcher) => {
+                let peer = Arc::new(Peer::start(&launcher, &second));
+                Nic::with(host, peer.clone(), peer, index)
+            }
+            Err(_) => Nic::open(host, &second, index),
+        };
         for nic in [&a, &b] {
             assert_eq!(
                 nic.port.state,

@@ -1,14 +1,13 @@
 //! An open device, with a protection domain and an address.
 #![allow(unsafe_code, reason = "registers memory")]
 
-use std::cell::RefCell;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use softverbs_device::*;
 
-use super::buffer::Pages;
+use super::buffer::{Local, Memory};
 use super::{Buffer, eventually, within_patience};
 
 pub(crate) const EVERY_RIGHT: Access = Access::LOCAL_WRITE
@@ -18,6 +17,7 @@ pub(crate) const EVERY_RIGHT: Access = Access::LOCAL_WRITE
     .union(Access::MW_BIND);
 
 pub(crate) struct Nic {
+    /// The machine that the test runs on, which for a remote NIC is not its own.
     pub(crate) host: Arc<dyn Host>,
     pub(crate) device: Arc<dyn Device>,
     pub(crate) attr: DeviceAttr,
@@ -25,12 +25,21 @@ pub(crate) struct Nic {
     pub(crate) gid: GidEntry,
     pub(crate) pd: Pd,
     /// Freed after the device, and with it every region, is gone.
-    pages: RefCell<Vec<Pages>>,
+    memory: Arc<dyn Memory>,
 }
 
 impl Nic {
     pub(crate) fn open(host: Arc<dyn Host>, name: &str, gid_index: Option<u8>) -> Self {
         let device = host.open(name).unwrap_or_else(|error| panic!("{error}"));
+        Self::with(host, device, Arc::new(Local::default()), gid_index)
+    }
+
+    pub(super) fn with(
+        host: Arc<dyn Host>,
+        device: Arc<dyn Device>,
+        memory: Arc<dyn Memory>,
+        gid_index: Option<u8>,
+    ) -> Self {
         let port = device.query_port(1).unwrap();
 
         let gids = device.query_gids(1).unwrap().into_iter();
@@ -45,9 +54,9 @@ impl Nic {
             });
         Self {
             attr: device.query_device().unwrap(),
-            gid: gid.unwrap_or_else(|| panic!("{name} has no such GID")),
+            gid: gid.unwrap_or_else(|| panic!("{} has no such GID", device.name())),
             pd: device.alloc_pd().unwrap(),
-            pages: RefCell::default(),
+            memory,
             host,
             device,
             port,
@@ -78,10 +87,7 @@ impl Nic {
 
     /// Zeroed memory that outlives the device.
     pub(crate) fn allocate(&self, length: usize) -> Span {
-        let pages = Pages::new(length);
-        let span = pages.span(length);
-        self.pages.borrow_mut().push(pages);
-        span
+        self.memory.allocate(length)
     }
 
     /// Registers memory that outlives the device.
@@ -91,7 +97,7 @@ impl Nic {
         Ok(Buffer {
             span,
             region,
-            _owner: self,
+            memory: &*self.memory,
         })
     }
 
