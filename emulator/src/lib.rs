@@ -26,6 +26,8 @@ mod fabric;
 #[doc(hidden)]
 pub mod face;
 mod fault;
+#[doc(hidden)]
+pub mod fuzzing;
 mod gpu;
 mod link;
 mod memory;

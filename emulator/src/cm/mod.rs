@@ -22,6 +22,7 @@ mod network;
 mod path;
 mod ports;
 mod presence;
+mod stepped;
 #[cfg(test)]
 mod tests;
 
@@ -35,6 +36,7 @@ pub use message::Ece;
 pub use path::{Attachment, Path};
 pub(crate) use ports::PortTable;
 pub(crate) use presence::remove_if_abandoned;
+pub use stepped::Stepped;
 
 /// An `rdma_cm_id`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -10,7 +10,7 @@ use super::Network;
 pub(crate) const LENGTH: usize = 4;
 
 /// The shortest packet: a base transport header and the ICRC.
-const SHORTEST: usize = 16;
+pub(crate) const SHORTEST: usize = 16;
 
 /// Having hashed the eight bytes that stand for InfiniBand's local route header.
 static START: LazyLock<Hasher> = LazyLock::new(|| {

@@ -1,0 +1,6 @@
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| softverbs_fuzz::watch(
+    softverbs_fuzz::verbs::run,
+    input
+));
