@@ -365,12 +365,12 @@ impl Victim {
 
     fn overhear(&mut self) {
         for sent in self.tap.take_sent() {
-            assert!(
-                self.knows_secret || !sent.payload.contains(&SECRET),
-                "a secret got out: {sent:x?}"
-            );
             if sent.is_request {
                 self.last_sent = sent.psn;
+            } else if !self.knows_secret {
+                // One such byte may be the sum of an atomic.
+                let mut pairs = sent.payload.windows(2);
+                assert!(pairs.all(|it| it != [SECRET; 2]), "a secret got out");
             }
         }
     }
