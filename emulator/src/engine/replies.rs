@@ -127,7 +127,8 @@ impl Replies {
     }
 
     pub(super) fn repeat_atomic(&mut self, psn: u32) {
-        if let Some(&(_, original)) = self.atomics.iter().find(|(known, _)| *known == psn) {
+        // The latest first: an atomic from before the PSNs wrapped may have the same one.
+        if let Some(&(_, original)) = self.atomics.iter().rfind(|(known, _)| *known == psn) {
             self.repeat(Reply::atomic(psn, original));
         }
     }
@@ -212,5 +213,21 @@ impl QueuePair {
             });
         }
         Step::Sent
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repeated_atomic_does_not_get_the_result_of_one_a_whole_circle_of_psns_before() {
+        let mut replies = Replies::default();
+        for original in [1, 2] {
+            replies.add(Reply::atomic(7, original), 4);
+            replies.pending.clear();
+        }
+        replies.repeat_atomic(7);
+        assert!(matches!(replies.pending[0].content, Content::Original(2)));
     }
 }
