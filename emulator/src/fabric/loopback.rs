@@ -22,6 +22,9 @@ use crate::world::{ANY_PORT, PortId};
 
 const WANTED_BUFFER: usize = 4 << 20;
 
+/// Asks for another size of receive buffer, to try what a machine with a low limit would grant.
+const BUFFER_VARIABLE: &str = "SOFTVERBS_SOCKET_BUFFER";
+
 /// More in flight than this only falls out of the processor's cache.
 const MOST_IN_FLIGHT: usize = 1 << 20;
 
@@ -205,6 +208,15 @@ fn charge(length: usize) -> u32 {
     (length + length.min(16 << 10) + 1024) as u32
 }
 
+fn receive_buffer() -> io::Result<usize> {
+    let Ok(text) = std::env::var(BUFFER_VARIABLE) else {
+        return Ok(WANTED_BUFFER);
+    };
+    crate::parse_size(&text)
+        .map(|size| size.min(1 << 30) as usize)
+        .map_err(|error| io::Error::other(format!("{BUFFER_VARIABLE}: {error}")))
+}
+
 impl Loopback {
     pub(super) fn bind(member: Arc<Member>, ports: PortId) -> io::Result<Self> {
         let socket =
@@ -217,7 +229,7 @@ impl Loopback {
         socket.set_nonblocking(true)?;
         let options = SockRef::from(&socket);
         // The system may grant less, and we go by what it granted.
-        _ = options.set_recv_buffer_size(WANTED_BUFFER);
+        _ = options.set_recv_buffer_size(receive_buffer()?);
         _ = options.set_send_buffer_size(WANTED_BUFFER);
         let capacity = (options.recv_buffer_size()? / 8 * 5).min(MOST_IN_FLIGHT);
         let has_offload = offload::enable(&socket);
