@@ -3,9 +3,12 @@
 //! Each claim is one word of shared memory, so a process that is killed leaves no half-made entry
 //! and holds no lock. The claims of the dead count for nothing, and are swept when met.
 
+#[cfg(not(test))]
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
+#[cfg(test)]
+use softverbs_interleave::AtomicU64;
 use zerocopy::FromBytes;
 
 const ENTRIES: usize = 1 << 16;

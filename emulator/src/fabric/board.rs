@@ -1,8 +1,13 @@
 //! The facts that a fabric's processes share. There is no daemon: each reads and writes these.
 
+use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+#[cfg(not(test))]
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
+use rustc_hash::FxBuildHasher;
+#[cfg(test)]
+use softverbs_interleave::{AtomicU16, AtomicU32, AtomicU64};
 use zerocopy::FromBytes;
 
 use crate::Scenario;
@@ -103,8 +108,13 @@ impl Process {
 #[repr(C)]
 struct Remark {
     at: AtomicU64,
-    qp_number: AtomicU32,
+    /// Of the QP's number and the cause. QPs share entries, and write them with no lock.
+    seal: AtomicU64,
     cause: Text,
+}
+
+fn seal(qp_number: u32, cause: &str) -> u64 {
+    FxBuildHasher.hash_one((qp_number, cause))
 }
 
 #[derive(FromBytes)]
@@ -126,24 +136,21 @@ impl Board {
 
     pub(crate) fn remark(&self, qp_number: u32, cause: &str, now: Time) {
         let remark = &self.remarks[qp_number as usize % self.remarks.len()];
-        remark.cause.store(cause);
+        let cause = remark.cause.store(cause);
         remark.at.store(now, Relaxed);
-        remark.qp_number.store(qp_number, Release);
+        remark.seal.store(seal(qp_number, cause), Release);
     }
 
     /// The latest remark on any of these QPs, if it was made at `since` or later.
     pub(crate) fn latest_remark(&self, qp_numbers: &[u32], since: Time) -> Option<String> {
         let about = |&qp_number: &u32| {
             let remark = &self.remarks[qp_number as usize % self.remarks.len()];
-            (remark.qp_number.load(Acquire) == qp_number).then_some(remark)
+            let (sealed, cause) = (remark.seal.load(Acquire), remark.cause.load());
+            (sealed == seal(qp_number, &cause)).then(|| (remark.at.load(Relaxed), cause))
         };
-        let recent = qp_numbers
-            .iter()
-            .filter_map(about)
-            .filter(|it| it.at.load(Relaxed) >= since);
-        recent
-            .max_by_key(|remark| remark.at.load(Relaxed))
-            .map(|remark| remark.cause.load())
+        let remarks = qp_numbers.iter().filter_map(about);
+        let (at, cause) = remarks.max_by_key(|(at, _)| *at)?;
+        (at >= since).then_some(cause)
     }
 
     fn used_changes(&self) -> impl Iterator<Item = &SharedChange> {

@@ -3,6 +3,8 @@
 mod bare;
 mod board;
 mod interface;
+#[cfg(test)]
+mod interleavings;
 mod launch;
 mod locks;
 mod loopback;

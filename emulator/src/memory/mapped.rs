@@ -3,10 +3,14 @@
 use std::fs::File;
 use std::marker::PhantomData;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU8, AtomicU16, Ordering};
+use std::sync::atomic::Ordering;
+#[cfg(not(test))]
+use std::sync::atomic::{AtomicU8, AtomicU16};
 use std::{fmt, io};
 
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
+#[cfg(test)]
+use softverbs_interleave::{AtomicU8, AtomicU16};
 use zerocopy::FromBytes;
 
 /// A `T` that starts as zeros, in pages that cost nothing until they are touched. `T` must be
@@ -56,12 +60,14 @@ pub(crate) struct Text {
 }
 
 impl Text {
-    pub(crate) fn store(&self, text: &str) {
+    /// Gives what was kept.
+    pub(crate) fn store<'a>(&self, text: &'a str) -> &'a str {
         let text = &text[..text.floor_char_boundary(self.bytes.len())];
         for (cell, byte) in self.bytes.iter().zip(text.bytes()) {
             cell.store(byte, Ordering::Relaxed);
         }
         self.length.store(text.len() as u16, Ordering::Release);
+        text
     }
 
     pub(crate) fn load(&self) -> String {

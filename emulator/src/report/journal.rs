@@ -1,8 +1,12 @@
 //! The record that every process of a run writes to as it goes, so that a crash loses nothing.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+#[cfg(not(test))]
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
+#[cfg(test)]
+use softverbs_interleave::AtomicU64;
 use zerocopy::FromBytes;
 
 use super::{Finding, FindingKind, Report};
@@ -124,7 +128,8 @@ impl Journal {
                 .take_while(|entry| entry.fingerprint.load(Relaxed) != 0)
             {
                 let (message, count) = (entry.message.load(), entry.count.load(Relaxed));
-                if count > 0 {
+                // Its first writer may still be at work, or have been killed at it.
+                if count > 0 && !message.is_empty() {
                     findings.push((
                         entry.order.load(Relaxed),
                         Finding {

@@ -1,5 +1,7 @@
 //! Transports: ordered streams for descriptors, payloads and control.
 
+#[cfg(all(test, target_os = "linux"))]
+mod interleavings;
 #[cfg(target_os = "linux")]
 mod ring;
 #[cfg(target_os = "linux")]

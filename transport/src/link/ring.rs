@@ -5,10 +5,13 @@ use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+#[cfg(not(test))]
 use std::sync::atomic::{AtomicU64, fence};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
+#[cfg(test)]
+use softverbs_interleave::{AtomicU64, fence};
 
 use crate::{Error, Result};
 

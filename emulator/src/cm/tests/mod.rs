@@ -1,4 +1,5 @@
 mod exchange;
+mod interleavings;
 mod manager;
 mod message;
 mod ports;
