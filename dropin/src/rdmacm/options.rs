@@ -32,7 +32,8 @@ impl Value {
     fn read<T: Copy>(&self) -> Outcome<T> {
         let (given, size) = (self.length, size_of::<T>());
         if self.bytes.is_null() || given != size {
-            let cause = format!("this option takes a value of {size} bytes, and optlen is {given}");
+            let cause =
+                format!("this option needs a value and an optlen of {size}, and optlen is {given}");
             return self.call.refuse(Errno::EINVAL, cause);
         }
         // SAFETY: the length has been checked.

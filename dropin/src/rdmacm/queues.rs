@@ -10,6 +10,7 @@ use softverbs_device::abi::{
     ibv_srq_init_attr, ibv_srq_init_attr_ex,
 };
 use softverbs_device::{Errno, QpAttr, QpMask, QpState, QpType};
+use softverbs_emulator::face;
 
 use super::identifier::{Call, Identifier};
 use super::{made, required, succeeded};
@@ -106,8 +107,11 @@ impl Call {
         // Only those with a channel are ours: programs store their own in these fields too.
         for (channel, cq) in [send, recv] {
             if !channel.is_null() {
-                verbs::ibv_destroy_cq(own(cq));
-                verbs::ibv_destroy_comp_channel(own(channel));
+                // A queue that the program has lent to another QP stays, as with librdmacm.
+                face::quietly(|| {
+                    verbs::ibv_destroy_cq(own(cq));
+                    verbs::ibv_destroy_comp_channel(own(channel));
+                });
             }
         }
     }

@@ -67,18 +67,8 @@ impl Manager {
         };
         let number = self.fresh_number();
         let exchange = Exchange::active(number, guid, body, self.now);
-        let (owner, peer, opener, timer) = (Some(id), None, None, None);
-        self.conversations.insert(
-            number,
-            Conversation {
-                exchange,
-                owner,
-                path,
-                peer,
-                opener,
-                timer,
-            },
-        );
+        self.conversations
+            .insert(number, Conversation::new(exchange, id, path));
         let endpoint = self.endpoint_mut(id)?;
         (endpoint.stage, endpoint.exchange, endpoint.path) =
             (Stage::Engaged, Some(number), Some(path));

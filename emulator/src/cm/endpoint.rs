@@ -156,10 +156,9 @@ impl Endpoint {
 
     /// The refusal of a call that comes out of turn.
     pub(super) fn out_of_turn(&self, need: &str) -> Refusal {
-        let errno = if self.stage == Stage::DeviceRemoved {
-            Errno::ENODEV
-        } else {
-            Errno::EINVAL
+        let (errno, need) = match self.stage {
+            Stage::DeviceRemoved => (Errno::ENODEV, "it can only be destroyed"),
+            _ => (Errno::EINVAL, need),
         };
         let cause = format!("the identifier {}; {need}", self.stage.describe());
         Refusal { errno, cause }

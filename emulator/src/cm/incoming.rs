@@ -17,6 +17,10 @@ use super::path::Path;
 use crate::node::Mad;
 use crate::world::PortId;
 
+/// How many tries a request waits for a listener that may be about to come. Programs such as
+/// perftest tell their peer to connect and only then listen, and count on hardware being slow.
+const PATIENCE: u8 = 2;
+
 /// Why a request is turned away: the reason to give, if any, and the cause.
 type Objection = (Option<u16>, String);
 
@@ -137,18 +141,9 @@ impl Manager {
         let id = self.insert(endpoint);
 
         let key = (Sender::of(mad), message.sender);
-        let (owner, peer, opener, timer) = (Some(id), Some(mad.process), Some(key), None);
-        self.conversations.insert(
-            number,
-            Conversation {
-                exchange,
-                owner,
-                path,
-                peer,
-                opener,
-                timer,
-            },
-        );
+        let mut conversation = Conversation::new(exchange, id, path);
+        (conversation.peer, conversation.opener) = (Some(mad.process), Some(key));
+        self.conversations.insert(number, conversation);
         self.openers.insert(key, number);
         self.network.watch(mad.process);
         if let Some(Endpoint {
@@ -303,7 +298,10 @@ impl Manager {
                     conversation.peer = Some(process);
                     self.network.watch(process);
                 }
-                Sought::Nobody(cause) => {
+                Sought::Nobody { may_come: true, .. } if conversation.misses < PATIENCE => {
+                    conversation.misses += 1;
+                }
+                Sought::Nobody { cause, .. } => {
                     let answer = rebuff(message, reason::INVALID_SERVICE)?;
                     conversation.exchange.handle_message(answer, self.now);
                     return Some(cause);

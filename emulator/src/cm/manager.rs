@@ -26,6 +26,22 @@ pub(super) struct Conversation {
     pub opener: Option<(Sender, u32)>,
     /// Its entry in [`Manager::timers`].
     pub timer: Option<Duration>,
+    /// How often its request has found no listener.
+    pub misses: u8,
+}
+
+impl Conversation {
+    pub(super) fn new(exchange: Exchange, owner: Id, path: Path) -> Self {
+        Self {
+            exchange,
+            owner: Some(owner),
+            path,
+            peer: None,
+            opener: None,
+            timer: None,
+            misses: 0,
+        }
+    }
 }
 
 /// A setting of `rdma_set_option` or `rdma_set_local_ece`.

@@ -49,8 +49,12 @@ impl Sender {
 /// Who would get a request.
 pub(super) enum Sought {
     Process(Slot),
-    /// The host would, and has no listener, as the sentence says.
-    Nobody(String),
+    /// The host would, and has no listener.
+    Nobody {
+        cause: String,
+        /// Whether another process there has been using ports.
+        may_come: bool,
+    },
     OutOfReach,
 }
 
@@ -244,7 +248,7 @@ impl Network {
         }
         let claims = self.claims(port(there.host, space, address.port()));
         let (name, number) = (there.name(), address.port());
-        Sought::Nobody(match claims.iter().map(|claim| claim.usage).max() {
+        let cause = match claims.iter().map(|claim| claim.usage).max() {
             None => format!("nothing listens on port {number} of host {name}"),
             Some(Use::Listening) => {
                 format!("host {name} listens on port {number}, but at another address")
@@ -252,7 +256,17 @@ impl Network {
             Some(_) => format!(
                 "port {number} of host {name} is bound, but rdma_listen has not been called"
             ),
-        })
+        };
+        let member = &self.node.member;
+        let may_come = member.everyone().any(|(slot, process)| {
+            let is_there = usize::from(process.host.load(Acquire)) == there.host + 1;
+            let counts = is_there || self.view().is_alias(address.ip().to_canonical());
+            counts
+                && slot != member.slot
+                && process.has_ports.load(Acquire) != 0
+                && member.is_alive(slot)
+        });
+        Sought::Nobody { cause, may_come }
     }
 }
 

@@ -3,6 +3,7 @@
 //! The ICRC covers the IPv4 identification, which a socket neither chooses nor sees. From an
 //! unconnected socket that forbids fragmentation, Linux numbers the segments of each call from 0.
 
+use std::fmt::Display;
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
@@ -14,6 +15,7 @@ use softverbs_device::GidType;
 use super::interface::Adapter;
 use super::offload::{self, MOST_BYTES, MOST_SEGMENTS};
 use crate::link::{Deliver, Fill, Frame, Hop, Link, Room, Slot};
+use crate::report::{FindingKind, Recorder};
 use crate::time::Time;
 use crate::wire::{Network, ROCE_PORT, icrc};
 use crate::world::{ANY_PORT, PortId};
@@ -21,33 +23,58 @@ use crate::world::{ANY_PORT, PortId};
 const WANTED_BUFFER: usize = 4 << 20;
 const PACKETS_PER_ROUND: usize = 32;
 
+struct Outlet {
+    address: IpAddr,
+    socket: Arc<UdpSocket>,
+    /// What the socket is set to.
+    traffic_class: u8,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Route {
+    outlet: usize,
+    to: SocketAddr,
+    traffic_class: u8,
+}
+
 pub(super) struct Bare {
     adapter: Adapter,
-    sockets: Vec<(IpAddr, Arc<UdpSocket>)>,
+    outlets: Vec<Outlet>,
     port: PortId,
     slot: Slot,
     has_offload: bool,
     /// Packets of `segment` bytes each, but for the last, along one `route`.
     batch: Vec<u8>,
     segment: usize,
-    route: Option<(usize, SocketAddr)>,
+    route: Option<Route>,
+    recorder: Arc<Recorder>,
     inbox: Box<[u8]>,
 }
 
 impl Bare {
-    pub(super) fn bind(adapter: &Adapter, port: PortId, slot: Slot) -> io::Result<Self> {
-        let mut sockets = Vec::new();
+    pub(super) fn bind(
+        adapter: &Adapter,
+        port: PortId,
+        slot: Slot,
+        recorder: Arc<Recorder>,
+    ) -> io::Result<Self> {
+        let mut outlets = Vec::new();
         for (address, socket) in adapter.bind()? {
             socket.set_nonblocking(true)?;
             _ = SockRef::from(&socket).set_recv_buffer_size(WANTED_BUFFER);
             _ = SockRef::from(&socket).set_send_buffer_size(WANTED_BUFFER);
             offload::prepare_for_roce(&socket, address.is_ipv4())?;
-            sockets.push((address, Arc::new(socket)));
+            outlets.push(Outlet {
+                address,
+                socket: Arc::new(socket),
+                traffic_class: 0,
+            });
         }
         let (batch, inbox) = (Vec::with_capacity(MOST_BYTES), vec![0; 1 << 16].into());
         Ok(Self {
             adapter: adapter.clone(),
-            sockets,
+            outlets,
+            recorder,
             port,
             slot,
             has_offload: true,
@@ -59,10 +86,37 @@ impl Bare {
     }
 
     pub(super) fn sockets(&self) -> Vec<Arc<dyn AsFd + Send + Sync>> {
-        self.sockets
+        self.outlets
             .iter()
-            .map(|(_, socket)| socket.clone() as _)
+            .map(|outlet| outlet.socket.clone() as _)
             .collect()
+    }
+
+    fn note_loss(&self, to: IpAddr, cause: impl Display) {
+        let message = format!("a packet for {to} could not be sent: {cause}");
+        self.recorder.note(FindingKind::PacketLost, &message);
+    }
+
+    fn send_batch(&mut self, route: Route) -> io::Result<usize> {
+        let outlet = &mut self.outlets[route.outlet];
+        if outlet.traffic_class != route.traffic_class {
+            let (socket, class) = (SockRef::from(&outlet.socket), route.traffic_class.into());
+            match outlet.address {
+                IpAddr::V4(_) => socket.set_tos_v4(class)?,
+                IpAddr::V6(_) => socket.set_tclass_v6(class)?,
+            }
+            outlet.traffic_class = route.traffic_class;
+        }
+        if self.batch.len() <= self.segment {
+            return outlet.socket.send_to(&self.batch, route.to);
+        }
+        let sent =
+            offload::send_segments(&outlet.socket, route.to, &self.batch, self.segment as u16);
+        // These are lost, since their ICRCs count on it, and go again one by one.
+        let is_refused =
+            |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL));
+        self.has_offload = !sent.as_ref().is_err_and(is_refused);
+        sent
     }
 }
 
@@ -73,14 +127,23 @@ impl Link for Bare {
 
     fn send(&mut self, frame: &Frame<'_>, _now: Time, fill: Fill<'_>) -> bool {
         let (network, length) = (frame.hop.network, frame.length());
-        let socket = self
-            .sockets
-            .iter()
-            .position(|(address, _)| *address == network.source.ip());
-        let Some(socket) = socket.filter(|_| frame.lost.is_none()) else {
+        if frame.lost.is_some() {
+            return true;
+        }
+        let (from, to) = (network.source.ip(), network.destination.ip());
+        let Some(outlet) = self.outlets.iter().position(|it| it.address == from) else {
+            self.note_loss(
+                to,
+                format_args!("the interface has no usable address {from}"),
+            );
             return true;
         };
-        let route = Some((socket, self.adapter.roce_port_of(network.destination.ip())));
+        let (to, traffic_class) = (self.adapter.roce_port_of(to), network.traffic_class);
+        let route = Some(Route {
+            outlet,
+            to,
+            traffic_class,
+        });
         let joins = self.has_offload
             && route == self.route
             && length <= self.segment
@@ -113,24 +176,22 @@ impl Link for Bare {
     }
 
     fn flush(&mut self) {
-        let Some((socket, to)) = self.route.take() else {
-            return;
-        };
-        let socket = &self.sockets[socket].1;
-        if self.batch.len() > self.segment {
-            let sent = offload::send_segments(socket, to, &self.batch, self.segment as u16);
-            // These are lost, and go again one by one.
-            self.has_offload = !sent
-                .is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL)));
-        } else if !self.batch.is_empty() {
-            _ = socket.send_to(&self.batch, to);
+        if let Some(route) = self.route.take().filter(|_| !self.batch.is_empty())
+            && let Err(error) = self.send_batch(route)
+            // A full buffer is congestion, which the retries deal with.
+            && error.kind() != io::ErrorKind::WouldBlock
+        {
+            self.note_loss(route.to.ip(), error);
         }
         self.batch.clear();
     }
 
     fn receive(&mut self, _now: Time, deliver: Deliver<'_>) -> bool {
         let mut has_more = false;
-        for (address, socket) in &self.sockets {
+        for Outlet {
+            address, socket, ..
+        } in &self.outlets
+        {
             let received = (0..PACKETS_PER_ROUND).map_while(|_| {
                 let (length, sender) = socket.recv_from(&mut self.inbox).ok()?;
                 let mut network = Network {

@@ -69,7 +69,8 @@ impl Site for Processes {
             |hosts: &[HostSpec]| hosts.iter().map(|host| host.devices.len() as PortId).sum();
         let hosts = &node.scenario.hosts;
         let (sockets, inner): (_, Box<dyn Link>) = if let Some(adapter) = &self.adapter {
-            let bare = Bare::bind(adapter, ports_of(&hosts[..node.host()]), node.member.slot)?;
+            let port = ports_of(&hosts[..node.host()]);
+            let bare = Bare::bind(adapter, port, node.member.slot, node.recorder.clone())?;
             (bare.sockets(), Box::new(bare))
         } else {
             let loopback = Loopback::bind(node.member.clone(), ports_of(hosts))?;

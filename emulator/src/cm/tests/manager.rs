@@ -264,6 +264,17 @@ fn a_request_to_nobody_says_what_is_there_instead() {
 }
 
 #[test]
+fn a_server_that_listens_a_moment_late_still_gets_the_request() {
+    let mut pair = Pair::new("two-hosts", 0);
+    let first = pair.listen(B, "0.0.0.0");
+    pair.on(B).destroy_id(first);
+    pair.dial("198.18.0.2");
+    pair.step();
+    pair.listen(B, "0.0.0.0");
+    pair.expect(B, ConnectRequest, 0);
+}
+
+#[test]
 fn answers_that_cannot_return_make_both_ends_give_up() {
     let mut pair = Pair::new("two-hosts", 0);
     pair.inject("partition host=b to=a");
