@@ -10,6 +10,7 @@ use std::{fmt, mem, slice};
 
 use bytes::{Bytes, BytesMut};
 
+use crate::cuda::Sink;
 use crate::{Error, Location, Result, Tensor};
 
 /// Memory that a tensor is received into. The pipe owns it until no device can touch it, and
@@ -23,6 +24,8 @@ enum Owner {
     Bytes(BytesMut),
     /// From `Box::leak`. A box would claim sole access each time that it moved.
     Other(NonNull<dyn Send>),
+    /// The buffer then has none of the host's bytes.
+    Gpu(Box<Sink>),
 }
 
 // SAFETY: the buffer alone reaches its memory and its owner, and every owner is `Send`.
@@ -58,7 +61,8 @@ impl Buffer {
 
     /// Its size in bytes.
     pub fn len(&self) -> usize {
-        self.bytes.len()
+        self.sink()
+            .map_or(self.bytes.len(), |sink| sink.memory().len())
     }
 
     /// Whether it has no bytes.
@@ -68,7 +72,26 @@ impl Buffer {
 
     /// The kind of memory that it is.
     pub fn location(&self) -> Location {
-        Location::Cpu
+        self.sink()
+            .map_or(Location::Cpu, |sink| sink.memory().location())
+    }
+
+    fn sink(&self) -> Option<&Sink> {
+        match &self.owner {
+            Owner::Gpu(sink) => Some(sink),
+            _ => None,
+        }
+    }
+
+    /// Its memory, if that is a GPU's.
+    pub(crate) fn into_sink(mut self) -> Result<Sink, Self> {
+        match mem::replace(&mut self.owner, Owner::Bytes(BytesMut::new())) {
+            Owner::Gpu(sink) => Ok(*sink),
+            owner => {
+                self.owner = owner;
+                Err(self)
+            }
+        }
     }
 
     /// Its address, without a reference to bytes that a device may be writing.
@@ -93,7 +116,10 @@ impl Buffer {
         }
         match &mut self.owner {
             Owner::Bytes(bytes) => mem::take(bytes).into(),
-            Owner::Other(_) => Bytes::from_owner(Filled(self)).into(),
+            Owner::Other(_) | Owner::Gpu(_) => match self.into_sink() {
+                Ok(sink) => sink.into_tensor(),
+                Err(buffer) => Bytes::from_owner(Filled(buffer)).into(),
+            },
         }
     }
 }
@@ -112,6 +138,15 @@ impl From<BytesMut> for Buffer {
         Self {
             bytes: NonNull::from(&mut bytes[..]),
             owner: Owner::Bytes(bytes),
+        }
+    }
+}
+
+impl From<Sink> for Buffer {
+    fn from(sink: Sink) -> Self {
+        Self {
+            bytes: NonNull::slice_from_raw_parts(NonNull::dangling(), 0),
+            owner: Owner::Gpu(Box::new(sink)),
         }
     }
 }
@@ -146,8 +181,11 @@ impl Target {
         self.buffer.len() - self.filled
     }
 
-    /// The memory for the bytes that are still to come.
+    /// The memory for the bytes that are still to come; none if it is a GPU's.
     pub fn unfilled(&mut self) -> &mut [u8] {
+        if self.buffer.sink().is_some() {
+            return &mut [];
+        }
         // SAFETY: `filled` is within the buffer, which is borrowed for as long as the slice.
         unsafe { slice::from_raw_parts_mut(self.cursor(), self.remaining()) }
     }
@@ -171,9 +209,33 @@ impl Target {
         self.buffer.start().wrapping_add(self.filled)
     }
 
+    /// The same, as CUDA would name it.
+    pub(crate) fn address(&self) -> u64 {
+        match self.buffer.sink() {
+            Some(sink) => sink.memory().address() + self.filled as u64,
+            None => self.cursor().expose_provenance() as u64,
+        }
+    }
+
+    /// The GPU that it is on, if any.
+    pub(crate) fn gpu(&self) -> Option<&crate::cuda::Gpu> {
+        self.buffer.sink().map(|sink| sink.memory().gpu())
+    }
+
+    pub(crate) fn on_gpu(&mut self) -> Option<&mut Sink> {
+        match &mut self.buffer.owner {
+            Owner::Gpu(sink) => Some(sink),
+            _ => None,
+        }
+    }
+
     /// Leaks memory that a device will not let go of, and starts again in other memory.
     pub(crate) fn abandon(&mut self) {
-        let fresh = Self::new(vec![0; self.buffer.len()].into());
+        let len = self.buffer.len();
+        let fresh = Self::new(match self.gpu().and_then(|gpu| gpu.alloc(len).ok()) {
+            Some(memory) => Sink::new(memory, None).into(),
+            None => vec![0; len].into(),
+        });
         mem::forget(mem::replace(self, fresh));
     }
 

@@ -9,7 +9,7 @@ use crate::channel::{self, Channel};
 use crate::handshake::{Menu, Offer};
 use crate::link::{self, Transport};
 use crate::overrides::{Filter, Overrides};
-use crate::{Context, Error, Limits, Result};
+use crate::{Context, Error, Limits, Result, cuda};
 
 /// A transport or a channel on offer. `tcp` and `basic` are the pipe's own, and have no maker.
 #[derive(Debug)]
@@ -41,6 +41,7 @@ pub struct Builder {
     pub(crate) channels: Entries<dyn Channel>,
     pub(crate) demanded_transport: Option<String>,
     pub(crate) demanded_channel: Option<String>,
+    pub(crate) demanded_gpu_channel: Option<String>,
     pub(crate) spin: bool,
     priorities: BTreeMap<String, i32>,
     excluded: BTreeMap<String, String>,
@@ -55,6 +56,7 @@ impl Builder {
             channels: channel::built_in(),
             demanded_transport: None,
             demanded_channel: None,
+            demanded_gpu_channel: None,
             spin: true,
             priorities: BTreeMap::new(),
             excluded: BTreeMap::new(),
@@ -70,14 +72,24 @@ impl Builder {
     }
 
     /// Demands a channel for every tensor, however small, so that anything else is an error.
+    ///
+    /// One of [`CUDA_CHANNELS`](crate::CUDA_CHANNELS) binds only tensors that leave or enter a GPU,
+    /// and any other binds only the rest, so one of each may be demanded. `cuda-gdr` implies `rdma`.
     pub fn channel(mut self, name: impl Into<String>) -> Self {
-        self.demanded_channel = Some(name.into());
+        let name = name.into();
+        if name == cuda::GDR {
+            self.demanded_channel = Some(channel::RDMA.into());
+        }
+        match crate::CUDA_CHANNELS.contains(&name.as_str()) {
+            true => self.demanded_gpu_channel = Some(name),
+            false => self.demanded_channel = Some(name),
+        }
         self
     }
 
     /// Changes the priority of a transport or a channel. The ends add up theirs and try the
     /// highest first. The defaults are `shm` 200, `ibv` 100 and `tcp` 0; `in-process` 300, `cma`
-    /// 200, `rdma` 100 and `basic` 0.
+    /// 200, `rdma` 100 and `basic` 0; `cuda-ipc` 200, `cuda-gdr` 100 and `cuda-staged` 0.
     pub fn priority(mut self, name: impl Into<String>, priority: i32) -> Self {
         self.priorities.insert(name.into(), priority);
         self
@@ -171,7 +183,8 @@ impl Builder {
 
     fn check_names(&self) -> Result<()> {
         let transports: Vec<_> = self.transports.keys().map(String::as_str).collect();
-        let channels: Vec<_> = self.channels.keys().map(String::as_str).collect();
+        let channels = self.channels.keys().map(String::as_str);
+        let channels: Vec<_> = channels.chain(crate::CUDA_CHANNELS).collect();
         let both = [&transports[..], &channels[..]].concat();
         let known = |setting, name: &String, names: &[&str]| {
             if names.contains(&name.as_str()) {

@@ -1,6 +1,6 @@
 //! What the pipes of one process share.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::{fmt, io};
@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use softverbs_device::{Connection, Host};
 use tokio::time::timeout;
 
+use crate::cuda::Gpu;
 use crate::verbs::Nics;
 use crate::{Builder, Error, Limits, Listener, Pipe, Result, handshake, interfaces};
 
@@ -25,6 +26,7 @@ struct Inner {
     host: Arc<dyn Host>,
     settings: Builder,
     nics: Arc<Nics>,
+    gpus: Mutex<BTreeMap<u32, Gpu>>,
     warnings: Mutex<VecDeque<String>>,
 }
 
@@ -44,6 +46,7 @@ impl Context {
             nics: Arc::new(Nics::new(host.clone(), &settings.overrides)?),
             host,
             settings,
+            gpus: Mutex::default(),
             warnings: Mutex::default(),
         }));
         if context.settings().overrides.socket_ifname.is_some() {
@@ -83,6 +86,17 @@ impl Context {
     pub fn addresses(&self) -> Result<Vec<IpAddr>> {
         let filter = self.settings().overrides.socket_ifname.as_ref();
         interfaces::advertised(&self.host().interfaces(), filter)
+    }
+
+    /// A GPU, by its number in this process. The first call makes a context on it, and blocks for
+    /// as long as the driver takes. With no driver or no such GPU, this is [`Error::Gpu`].
+    pub fn gpu(&self, ordinal: u32) -> Result<Gpu> {
+        let mut gpus = self.0.gpus.lock();
+        if let Some(gpu) = gpus.get(&ordinal) {
+            return Ok(gpu.clone());
+        }
+        let gpu = Gpu::new(self.host().open_gpu(ordinal)?);
+        Ok(gpus.entry(ordinal).or_insert(gpu).clone())
     }
 
     /// The machine that it runs on.

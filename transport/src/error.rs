@@ -33,6 +33,9 @@ pub enum Error {
     /// A verbs call failed, or the machine has no RDMA.
     #[error(transparent)]
     Device(#[from] softverbs_device::Error),
+    /// A call on a GPU failed, or the machine has none.
+    #[error(transparent)]
+    Gpu(#[from] softverbs_device::gpu::Error),
     /// Work on a queue pair failed.
     #[error(
         "RDMA from {from} to {to} failed with {status}: {}{}",

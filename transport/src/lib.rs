@@ -28,6 +28,7 @@ mod buffer;
 mod builder;
 mod channel;
 mod context;
+pub mod cuda;
 mod error;
 mod handshake;
 mod interfaces;
@@ -65,6 +66,9 @@ pub const CHANNELS: [&str; 4] = [
     channel::RDMA,
     channel::BASIC,
 ];
+
+/// The channels for tensors in a GPU's memory, from the most preferred to the least.
+pub const CUDA_CHANNELS: [&str; 3] = [cuda::IPC, cuda::GDR, cuda::STAGED];
 
 /// What it takes to add a transport or a channel of your own.
 pub mod extend {

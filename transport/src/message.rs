@@ -4,6 +4,8 @@ use std::fmt;
 
 use bytes::{Bytes, BytesMut};
 
+use crate::cuda::{Memory, Source};
+
 /// The kind of memory that a tensor is in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -11,18 +13,22 @@ pub enum Location {
     /// The host's memory.
     #[default]
     Cpu,
+    /// The memory of the GPU with this number, as its own process counts them.
+    Cuda(u32),
 }
 
 impl Location {
     pub(crate) fn code(self) -> u16 {
         match self {
             Self::Cpu => 0,
+            Self::Cuda(ordinal) => ordinal as u16 + 1,
         }
     }
 
     pub(crate) fn from_code(code: u16) -> crate::Result<Self> {
         match code {
             0 => Ok(Self::Cpu),
+            1..=256 => Ok(Self::Cuda(u32::from(code) - 1)),
             _ => Err(crate::Error::protocol("a tensor in unknown memory")),
         }
     }
@@ -35,7 +41,9 @@ impl Location {
 pub struct Tensor {
     /// What the receiver is told before it supplies memory: a name, a type, a shape.
     pub metadata: Bytes,
+    /// Empty if it is on a GPU.
     data: Bytes,
+    gpu: Option<Source>,
 }
 
 impl Tensor {
@@ -48,7 +56,7 @@ impl Tensor {
 
     /// Its size in bytes.
     pub fn len(&self) -> usize {
-        self.data.len()
+        self.gpu.as_ref().map_or(self.data.len(), Source::len)
     }
 
     /// Whether it has no bytes.
@@ -58,18 +66,38 @@ impl Tensor {
 
     /// The kind of memory that it is in.
     pub fn location(&self) -> Location {
-        Location::Cpu
+        self.cuda().map_or(Location::Cpu, Memory::location)
     }
 
     /// Its bytes, if they are in the host's memory.
     pub fn bytes(&self) -> Option<&Bytes> {
-        Some(&self.data)
+        self.gpu.is_none().then_some(&self.data)
     }
 
     /// Its bytes, if they are in the host's memory. [`Bytes::try_into_mut`] makes those of a
     /// received tensor writable again, to receive the next one into.
     pub fn into_bytes(self) -> Option<Bytes> {
-        Some(self.data)
+        self.gpu.is_none().then_some(self.data)
+    }
+
+    /// Its memory, if that is a GPU's.
+    pub fn cuda(&self) -> Option<&Memory> {
+        self.gpu.as_ref().map(Source::memory)
+    }
+
+    /// Its memory, to write to again, if that is a GPU's and neither a clone nor a pipe has it.
+    pub fn try_into_cuda(mut self) -> Result<Memory, Self> {
+        match self.gpu.take().map(Source::into_memory) {
+            Some(Ok(memory)) => Ok(memory),
+            other => {
+                self.gpu = other.and_then(Result::err);
+                Err(self)
+            }
+        }
+    }
+
+    pub(crate) fn on_gpu(&self) -> Option<&Source> {
+        self.gpu.as_ref()
     }
 
     /// Its bytes, for a channel that carries only the host's memory.
@@ -80,7 +108,19 @@ impl Tensor {
 
     /// What follows the first `offset` bytes.
     pub(crate) fn after(&self, offset: usize) -> Self {
-        self.data.slice(offset..).into()
+        match &self.gpu {
+            Some(source) => source.after(offset).into(),
+            None => self.data.slice(offset..).into(),
+        }
+    }
+}
+
+impl From<Source> for Tensor {
+    fn from(source: Source) -> Self {
+        Self {
+            gpu: Some(source),
+            ..Self::default()
+        }
     }
 }
 
@@ -98,7 +138,7 @@ macro_rules! tensor_from {
     ($($source:ty),+) => {$(
         impl From<$source> for Tensor {
             fn from(data: $source) -> Self {
-                Self { metadata: Bytes::new(), data: data.into() }
+                Self { metadata: Bytes::new(), data: data.into(), gpu: None }
             }
         }
     )+};

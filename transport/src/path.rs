@@ -40,6 +40,11 @@ pub struct Path {
     pub lanes: Vec<LaneInfo>,
     /// Each transport and channel of a higher priority, and why it is not used.
     pub passed_over: Vec<PassedOver>,
+    /// What is tried, in order, for a tensor that leaves or enters a GPU. Each is proved with the
+    /// first such tensor; [`Counters::bytes_by_channel`] says which of them carried it.
+    pub gpu_channels: Vec<String>,
+    /// The other channels for GPUs, and why they are not tried.
+    pub gpu_passed_over: Vec<PassedOver>,
 }
 
 impl Path {
@@ -54,7 +59,8 @@ impl Path {
 
     /// Why the transport or channel of this name is not used.
     pub fn why_not(&self, name: &str) -> Option<&str> {
-        let found = self.passed_over.iter().find(|passed| passed.name == name);
+        let mut all = self.passed_over.iter().chain(&self.gpu_passed_over);
+        let found = all.find(|passed| passed.name == name);
         found.map(|passed| passed.reason.as_str())
     }
 }

@@ -7,7 +7,7 @@ use super::{Level, Negotiation, Terms};
 use crate::channel::{BASIC, Carrier, RDMA};
 use crate::link::{IBV, Link, TCP};
 use crate::verbs::{Lanes, Quality};
-use crate::{Error, Location, PassedOver, Path, Result};
+use crate::{Error, Location, PassedOver, Path, Result, cuda};
 
 /// How good a route is: by transport, then by channel, then by its lanes. More is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,17 +33,18 @@ impl Route {
         let lost = [&failed.transport, &failed.channel].into_iter();
         let lost = lost.filter(|name| ![TCP, BASIC].contains(&name.as_str()));
         passed_over.extend(lost.map(|name| PassedOver::new(name, cause)));
+        let mut path = Path {
+            transport: TCP.into(),
+            channel: BASIC.into(),
+            inline_size: terms.inline_tensors(),
+            passed_over,
+            ..Path::default()
+        };
         Some(Self {
             lanes: None,
             link: None,
-            carriers: Vec::new(),
-            path: Path {
-                transport: TCP.into(),
-                channel: BASIC.into(),
-                inline_size: terms.inline_tensors(),
-                lanes: Vec::new(),
-                passed_over,
-            },
+            carriers: cuda::install(terms, None, &mut path),
+            path,
             rank: Rank(Reverse(transport), Reverse(channel), None),
         })
     }
@@ -79,7 +80,17 @@ async fn decide(negotiation: &Negotiation, to_beat: Option<Rank>) -> Result<Opti
     };
     let (transport, link) = choose_transport(negotiation, &mut path).await?;
     negotiation.findings.lock().transport = Some(path.transport.clone());
-    let (channel, carriers) = choose_channels(negotiation, &mut path).await?;
+    let (channel, mut carriers) = choose_channels(negotiation, &mut path).await?;
+    let writer = negotiation.findings.lock().writer.take();
+    let writer = writer.filter(|_| carriers.iter().any(|(name, _)| name == RDMA));
+    carriers.extend(cuda::install(&negotiation.terms, writer, &mut path));
+    if negotiation.terms.gpu_channels.demanded && path.gpu_channels.is_empty() {
+        return Err(no_path(
+            &negotiation.terms,
+            "channel",
+            &path.gpu_passed_over,
+        ));
+    }
     let lanes = negotiation.findings.lock().lanes.take();
     let lanes = lanes.and_then(Result::ok);
     path.lanes = lanes.iter().flat_map(|lanes| lanes.describe()).collect();
@@ -201,7 +212,7 @@ fn note_failure(negotiation: &Negotiation, name: &str, error: &Error) {
 /// Gives the reasons of what was tried, if anything was, and not of all that a demand rules out.
 fn no_path(terms: &Terms, kind: &'static str, passed_over: &[PassedOver]) -> Error {
     let allowed = |passed: &&PassedOver| {
-        let orders = [&terms.transports, &terms.channels];
+        let orders = [&terms.transports, &terms.channels, &terms.gpu_channels];
         (orders.iter()).any(|order| order.allowed(&passed.name).is_some())
     };
     let tried: Vec<_> = passed_over.iter().filter(allowed).cloned().collect();

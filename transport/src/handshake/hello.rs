@@ -27,6 +27,8 @@ pub(crate) struct Hello {
     pub max_descriptor_size: u64,
     pub transports: Menu,
     pub channels: Menu,
+    #[serde(default)]
+    pub gpu_channels: Menu,
 }
 
 impl Hello {
@@ -43,6 +45,7 @@ impl Hello {
             max_descriptor_size: limits.max_descriptor_size as u64,
             transports: settings.menu(&settings.transports, &settings.demanded_transport),
             channels: settings.menu(&settings.channels, &settings.demanded_channel),
+            gpu_channels: settings.menu(&crate::cuda::built_in(), &settings.demanded_gpu_channel),
         }
     }
 }

@@ -82,6 +82,8 @@ pub(crate) struct Findings {
     pub transport: Option<String>,
     /// The queue pairs that `ibv` and `rdma` share, or why there are none.
     pub lanes: Option<Result<Arc<Lanes>>>,
+    /// The carrier of `rdma`, which `cuda-gdr` shares.
+    pub writer: Option<Arc<crate::verbs::Writer>>,
     /// Whether something failed that may work later with no event to say so.
     pub worth_retrying: bool,
     /// What to tell the user if the path is adopted.

@@ -22,7 +22,7 @@ pub(crate) struct Offer {
 }
 
 /// An end's transports, or its channels.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Menu {
     pub offers: Vec<Offer>,
     pub demand: Option<String>,
@@ -96,6 +96,7 @@ pub(crate) struct Terms {
     pub leader: bool,
     pub transports: Order,
     pub channels: Order,
+    pub gpu_channels: Order,
     /// How often to show a sign of life, for the stricter of the two deadlines.
     pub heartbeat: Duration,
     pub peer_window: u64,
@@ -134,6 +135,7 @@ impl Terms {
             leader,
             transports: order(|hello| &hello.transports),
             channels: order(|hello| &hello.channels),
+            gpu_channels: order(|hello| &hello.gpu_channels),
             heartbeat: deadline.max(Limits::SHORTEST_WAIT) / 8,
             peer_window: theirs.receive_window,
             peer_max_message: theirs.max_message_size,

@@ -187,7 +187,7 @@ impl Opened {
                 let offset = whole - body.len();
                 take(&mut body, offset.next_multiple_of(ALIGNMENT) - offset)?;
                 data = take(&mut body, len)?;
-            } else if len > 0 {
+            } else if len > 0 || (index >= payloads && location != Location::Cpu) {
                 withheld.push(Withheld {
                     index: index as u32,
                     len,

@@ -103,6 +103,12 @@ impl Inbound {
         }
     }
 
+    /// The tensors of the first message, if it is whole.
+    pub(super) fn tensors(&mut self) -> &mut [Tensor] {
+        let whole = self.queue.front_mut().filter(|next| next.missing == 0);
+        whole.map_or(&mut [], |next| &mut next.opened.message.tensors)
+    }
+
     /// The first message, if it is whole.
     pub(super) fn take(&mut self) -> Option<Message> {
         let next = self.queue.pop_front_if(|next| next.missing == 0)?;

@@ -15,6 +15,7 @@ mod wire;
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use driver::Shared;
@@ -25,7 +26,9 @@ use softverbs_device::Stream;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::handshake::Terms;
-use crate::{Buffer, Counters, Descriptor, Error, Message, Path, Peer, Result};
+use crate::{
+    Buffer, Counters, Descriptor, Error, Location, Message, Path, Peer, Result, Tensor, cuda,
+};
 
 /// A connection that delivers each message once, whole and in order, or gives an error.
 ///
@@ -130,13 +133,46 @@ impl Pipe {
 
     /// Takes from `buffers` those that a transfer goes straight into.
     async fn read(&self, buffers: &mut [Option<Buffer>]) -> Result<Message> {
+        loop {
+            // Such a copy takes time, so the message stays in the pipe until it is over.
+            let (index, tensor, buffer) = match self.read_or_find_gpu_copy(buffers).await? {
+                ControlFlow::Break(message) => return Ok(message),
+                ControlFlow::Continue(copy) => copy,
+            };
+            let filled = Box::pin(cuda::transfer(&tensor, buffer)).await?;
+            let inbound = &mut self.0.shared.lock().session.inbound;
+            if let Some(place) = inbound.tensors().get_mut(index) {
+                *place = filled;
+            }
+        }
+    }
+
+    /// Gives the message, unless one of its tensors has yet to get into or out of a GPU.
+    async fn read_or_find_gpu_copy(
+        &self,
+        buffers: &mut [Option<Buffer>],
+    ) -> Result<ControlFlow<Message, (usize, Tensor, Buffer)>> {
         let whole = |session: &mut Session| {
+            for (index, (tensor, buffer)) in session
+                .inbound
+                .tensors()
+                .iter()
+                .zip(&mut *buffers)
+                .enumerate()
+            {
+                let is_on_gpu = |buffer: &mut Buffer| {
+                    [tensor.location(), buffer.location()] != [Location::Cpu; 2]
+                };
+                if let Some(buffer) = buffer.take_if(is_on_gpu) {
+                    return Some(Ok(ControlFlow::Continue((index, tensor.clone(), buffer))));
+                }
+            }
             if !session.ways.closing
                 && let Some(message) = session.inbound.take()
             {
                 session.counters.messages_received += 1;
                 session.counters.bytes_received += message.size();
-                return Some(Ok(message));
+                return Some(Ok(ControlFlow::Break(message)));
             }
             if let Some(error) = nothing_more(session) {
                 return Some(Err(error));

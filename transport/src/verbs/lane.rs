@@ -89,11 +89,33 @@ impl Lane {
         sge: Sge,
         max_unsignalled: u64,
     ) -> Result<u64> {
+        let max_inline = self.endpoint.pair.caps.max_inline_data;
+        // SAFETY: the caller's promise.
+        unsafe { self.post_with(operation, sge, max_unsignalled, max_inline) }
+    }
+
+    /// Posts a signalled send that is never inline, since the CPU may be unable to read it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Lane::post`].
+    pub(super) unsafe fn post_by_address(&mut self, operation: Operation, sge: Sge) -> Result<u64> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post_with(operation, sge, 0, 0) }
+    }
+
+    unsafe fn post_with(
+        &mut self,
+        operation: Operation,
+        sge: Sge,
+        max_unsignalled: u64,
+        max_inline: u32,
+    ) -> Result<u64> {
         let number = self.posted + 1;
         let signalled = number - self.last_signalled > max_unsignalled || self.room() == 1;
         let mut flags = SendFlags::empty();
         flags.set(SendFlags::SIGNALED, signalled);
-        let inline = 1..=self.endpoint.pair.caps.max_inline_data;
+        let inline = 1..=max_inline;
         flags.set(SendFlags::INLINE, inline.contains(&sge.length));
         let sges = &[sge][..usize::from(sge.length > 0)];
         let request = [SendRequest::new(number, operation, sges).flags(flags)];

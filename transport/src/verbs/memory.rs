@@ -38,11 +38,16 @@ impl Registration {
             }
             _ => error.into(),
         })?;
-        Ok(Self {
+        Ok(Self::of(nic, region, span))
+    }
+
+    /// A region that was made some other way, with the same promises.
+    pub(super) fn of(nic: &Arc<Nic>, region: Region, span: Span) -> Self {
+        Self {
             nic: nic.clone(),
             region,
             span,
-        })
+        }
     }
 
     pub(super) fn remote(&self) -> Remote {

@@ -1,6 +1,7 @@
 //! The `ibv` transport and the `rdma` channel, written against the device traits alone.
 
 mod endpoint;
+mod gpudirect;
 mod lane;
 mod memlock;
 mod memory;
@@ -12,11 +13,12 @@ mod stream;
 mod survey;
 mod write;
 
+pub(crate) use gpudirect::{Gdr, Registry};
 pub(crate) use lane::{Lanes, Quality};
 pub(crate) use nic::{Nics, Watch};
 use softverbs_device::Status;
 pub(crate) use stream::Ibv;
-pub(crate) use write::Rdma;
+pub(crate) use write::{Rdma, Writer};
 
 use crate::Error;
 

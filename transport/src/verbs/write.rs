@@ -9,17 +9,16 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 
-use bytes::Bytes;
-use softverbs_device::{Access, BoxFuture, Operation, Remote, Span};
+use softverbs_device::{Access, BoxFuture, Operation, Remote, Sge, Span};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::lane::Lanes;
+use super::lane::{Hold, Lanes};
 use super::memlock::pages;
 use super::memory::{Pinned, Registration};
 use super::nic::Nic;
-use super::search;
+use super::{gpudirect, search};
 use crate::buffer::Target;
 use crate::channel::{Carrier, Channel, Exchange, RDMA};
 use crate::handshake::Negotiation;
@@ -60,7 +59,7 @@ impl Channel for Rdma {
                 pages: pages.clone(),
                 regions: Arc::new(Semaphore::new((max_mr as usize / 4).clamp(1, 64))),
             };
-            Ok(Arc::new(Writer {
+            let writer = Arc::new(Writer {
                 incoming: allowance(&memlock.incoming),
                 outgoing: allowance(&memlock.outgoing),
                 shares_first_lane: transport.as_deref() == Some(IBV),
@@ -68,7 +67,9 @@ impl Channel for Rdma {
                 nics,
                 segment,
                 next_lane: Default::default(),
-            }) as _)
+            });
+            negotiation.findings.lock().writer = Some(writer.clone());
+            Ok(writer as _)
         })
     }
 
@@ -112,9 +113,9 @@ impl Allowance {
 }
 
 #[derive(Debug)]
-struct Writer {
-    lanes: Arc<Lanes>,
-    nics: Vec<Arc<Nic>>,
+pub(crate) struct Writer {
+    pub(super) lanes: Arc<Lanes>,
+    pub(super) nics: Vec<Arc<Nic>>,
     segment: usize,
     /// Notes then go on the first lane, and so cannot overtake its WRITEs.
     shares_first_lane: bool,
@@ -128,9 +129,18 @@ fn declined(error: Error) -> Error {
     Error::Declined(error.to_string())
 }
 
+/// Lets a NIC read the first `length` bytes of a tensor, for as long as the hold lasts.
+fn readable(nic: &Arc<Nic>, tensor: &Tensor, length: usize) -> Result<(Sge, Hold)> {
+    if let Some(source) = tensor.on_gpu() {
+        return gpudirect::readable(nic, source, length);
+    }
+    let pinned = Pinned::readable(nic, tensor.host_bytes()?.slice(..length))?;
+    Ok((pinned.registration.sge(0, length), Box::new(pinned)))
+}
+
 impl Carrier for Writer {
     fn send<'a>(&'a self, tensor: Tensor, exchange: &'a Exchange) -> BoxFuture<'a, Result<()>> {
-        Box::pin(async move { self.write_all(tensor.host_bytes()?.clone(), exchange).await })
+        Box::pin(self.write_all(tensor, exchange))
     }
 
     fn receive<'a>(
@@ -138,13 +148,16 @@ impl Carrier for Writer {
         target: &'a mut Target,
         exchange: &'a Exchange,
     ) -> BoxFuture<'a, Result<()>> {
-        Box::pin(self.grant_all(target, exchange))
+        Box::pin(async move {
+            let lanes = Vec::from_iter(0..self.nics.len());
+            self.grant_all(target, exchange, &lanes).await
+        })
     }
 }
 
 // The pipe polls every transfer after it polls the lanes, so waiting on a lane needs no waker.
 impl Writer {
-    async fn write_all(&self, mut rest: Bytes, exchange: &Exchange) -> Result<()> {
+    pub(super) async fn write_all(&self, mut rest: Tensor, exchange: &Exchange) -> Result<()> {
         let mut under_way = VecDeque::new();
         let mut outcome = Ok(());
         while !rest.is_empty() || !under_way.is_empty() {
@@ -167,7 +180,7 @@ impl Writer {
                     match self.write(&mut rest, grant?).await {
                         Ok(write) => under_way.push_back(write),
                         // The receiver revokes its grants on hearing, so our WRITEs must be over.
-                        Err(error @ Error::Declined(_)) => (outcome, rest) = (Err(error), Bytes::new()),
+                        Err(error @ Error::Declined(_)) => (outcome, rest) = (Err(error), Tensor::default()),
                         Err(error) => return Err(error),
                     }
                 }
@@ -177,14 +190,14 @@ impl Writer {
     }
 
     /// Posts the WRITE that a grant allows, and gives its lane and number.
-    async fn write(&self, rest: &mut Bytes, grant: Grant) -> Result<(usize, u64)> {
+    async fn write(&self, rest: &mut Tensor, grant: Grant) -> Result<(usize, u64)> {
         let (index, length) = (grant.lane.get() as usize, grant.length.get() as usize);
         if index >= self.nics.len() || !(1..=self.segment.min(rest.len())).contains(&length) {
             return Err(Error::protocol("a grant that does not fit the tensor"));
         }
         let permit = self.outgoing.take(length).await?;
-        let pinned =
-            Pinned::readable(&self.nics[index], rest.split_to(length)).map_err(declined)?;
+        let (sge, hold) = readable(&self.nics[index], rest, length).map_err(declined)?;
+        *rest = rest.after(length);
         // Half of the queue is left for the transport.
         poll_fn(|_| {
             let lane = self.lanes.get(index)?;
@@ -198,19 +211,22 @@ impl Writer {
             addr: grant.addr.get(),
             rkey: grant.rkey.get(),
         };
-        let (write, sge) = (
-            Operation::Write { remote, imm: None },
-            pinned.registration.sge(0, length),
-        );
+        let write = Operation::Write { remote, imm: None };
         let mut lane = self.lanes.get(index)?;
         // SAFETY: the lane holds the registered bytes until the WRITE has completed.
-        let number = unsafe { lane.post(write, sge, 0) }?;
-        lane.holds.push_back((number, Box::new((pinned, permit))));
+        let number = unsafe { lane.post_by_address(write, sge) }?;
+        lane.holds.push_back((number, Box::new((hold, permit))));
         Ok((index, number))
     }
 
-    async fn grant_all(&self, target: &mut Target, exchange: &Exchange) -> Result<()> {
-        let lanes = self.nics.len();
+    /// Spreads the grants over the `usable` lanes, of which there must be some.
+    pub(super) async fn grant_all(
+        &self,
+        target: &mut Target,
+        exchange: &Exchange,
+        usable: &[usize],
+    ) -> Result<()> {
+        let lanes = usable.len();
         let stripe = target.remaining().div_ceil(lanes).max(LEAST_STRIPE);
         let stripe = stripe.min(self.segment);
         let depth = (2 * lanes).clamp(4, MAX_GRANTS);
@@ -230,13 +246,14 @@ impl Writer {
                     None => break,
                 };
                 let turn = (self.next_lane).fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-                let granted = grants.add(&self.nics[turn % lanes], length, permit);
+                let lane = usable[turn % lanes];
+                let granted = grants.add(&self.nics[lane], length, permit);
                 outcome = granted.map_err(declined).map(|remote| {
                     exchange.tell(&Grant {
                         addr: remote.addr.into(),
                         rkey: remote.rkey.into(),
                         length: (length as u32).into(),
-                        lane: ((turn % lanes) as u32).into(),
+                        lane: (lane as u32).into(),
                     });
                 });
             }
@@ -266,13 +283,26 @@ impl Grants<'_> {
     fn add(&mut self, nic: &Arc<Nic>, length: usize, permit: Permit) -> Result<Remote> {
         assert!(length <= self.ungranted());
         let span = Span::new(self.target.cursor().wrapping_add(self.granted), length);
+        let address = self.target.address() + self.granted as u64;
         let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
         // SAFETY: the target stays borrowed until each grant is revoked or its memory is leaked.
-        let registration = unsafe { Registration::new(nic, span, access) }?;
+        let registration = unsafe {
+            match self.target.gpu() {
+                Some(gpu) => gpudirect::register(nic, gpu, address, length, access),
+                None => Registration::new(nic, span, access),
+            }
+        }?;
         let remote = registration.remote();
         self.open.push_back((registration, length, permit));
         self.granted += length;
         Ok(remote)
+    }
+
+    /// A GPU may not see a WRITE that has completed until it is told to.
+    fn flush(&self) -> Result<()> {
+        self.target
+            .gpu()
+            .map_or(Ok(()), |gpu| gpu.flush_rdma_writes())
     }
 
     fn close_oldest(&mut self) -> Result<()> {
@@ -284,6 +314,7 @@ impl Grants<'_> {
             let problem = "ibv_dereg_mr keeps failing, so a receive buffer had to be leaked";
             return Err(Error::Unavailable(problem.into()));
         }
+        self.flush()?;
         self.granted -= length;
         self.target.advance(length);
         Ok(())
@@ -293,7 +324,8 @@ impl Grants<'_> {
 impl Drop for Grants<'_> {
     fn drop(&mut self) {
         let stuck = self.open.iter().filter(|(open, ..)| !open.revoke());
-        if stuck.count() > 0 {
+        // What was written but not counted must not land later, over newer bytes.
+        if stuck.count() > 0 || (self.granted > 0 && self.flush().is_err()) {
             self.target.abandon();
         }
     }

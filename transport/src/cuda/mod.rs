@@ -1,0 +1,46 @@
+//! Tensors in a GPU's memory.
+//!
+//! [`Context::gpu`](crate::Context::gpu) names a GPU, and no other is ever touched. A [`Stream`]
+//! turns [`Memory`] into a [`Tensor`](crate::Tensor) to send or a [`Buffer`](crate::Buffer) to
+//! receive into, which the pipe uses only once that stream's earlier work is over. A tensor that
+//! has been received is complete, so any stream may use it.
+//!
+//! ```no_run
+//! # use softverbs_transport::{Context, Message, Pipe, Result};
+//! # async fn exchange(context: Context, pipe: Pipe) -> Result<()> {
+//! let gpu = context.gpu(0)?;
+//! let stream = gpu.stream()?;
+//! let mut gradients = gpu.alloc(1 << 20)?;
+//! stream.upload(&mut gradients, &vec![7; 1 << 20]).await?;
+//! pipe.send(Message::new().tensor(stream.tensor(gradients)?)).await?;
+//!
+//! let incoming = pipe.recv_descriptor().await?;
+//! let room = gpu.alloc(incoming.descriptor().tensors[0].len)?;
+//! let message = incoming.read_into([stream.buffer(room)?]).await?;
+//! let weights = message.tensors[0].cuda().expect("it is where its buffer was");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Real GPUs need the `cuda` feature. Emulated ones do not.
+
+mod channels;
+mod done;
+mod gpu;
+#[cfg(feature = "cuda")]
+mod interop;
+mod ipc;
+mod memory;
+mod pool;
+mod resident;
+mod staged;
+mod stream;
+
+pub(crate) use channels::{GDR, IPC, STAGED, built_in, declined, install};
+pub use gpu::Gpu;
+pub(crate) use memory::Block;
+pub use memory::Memory;
+pub(crate) use pool::Verdicts;
+pub(crate) use resident::{Sink, Source, transfer};
+pub use softverbs_device::gpu::{Code, Error, Info};
+pub use stream::Stream;
