@@ -171,10 +171,8 @@ fn a_completion_queue_is_polled_again_after_arming() {
         pair.a.send(numbered(0, 8)).await.unwrap();
         pair.a.send(numbered(1, 8)).await.unwrap();
         racing.store(true, std::sync::atomic::Ordering::SeqCst);
-        for number in 0..2 {
-            let received = timeout(100 * MS, pair.b.recv()).await;
-            assert_eq!(received.unwrap().unwrap(), numbered(number, 8));
-        }
+        // No call at b polls the queue for it, and the next heartbeat is seconds away.
+        timeout(100 * MS, pair.a.flush()).await.unwrap().unwrap();
         assert_eq!((world.report().faults_fired, world.held()), (1, 0));
     });
 }

@@ -2,11 +2,14 @@
 //!
 //! Each test runs this binary twice more, as the two ends. Both print what they chose.
 
+use std::future::poll_fn;
 use std::io::{BufRead, BufReader, Read};
+use std::pin::pin;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use softverbs_tests::{softverbs, unique_name};
 use softverbs_transport::{Context, Error, Pipe, Result, SystemHost};
+use tokio::time::sleep;
 
 use crate::support::*;
 
@@ -41,7 +44,35 @@ async fn ping(context: Context, address: &str) -> Result<()> {
         pipe.send(numbered(number, size)).await?;
         assert_eq!(pipe.recv().await?, numbered(number, size));
     }
+    rests(&pipe).await;
     pipe.close().await
+}
+
+/// A pipe that waits for nothing in particular stops polling, and its background task stops too.
+async fn rests(pipe: &Pipe) {
+    let mut waiting = pin!(pipe.recv());
+    let mut polls = 0;
+    let counted = poll_fn(|cx| {
+        polls += 1;
+        waiting.as_mut().poll(cx)
+    });
+    let runtime = tokio::runtime::Handle::current().metrics();
+    let parks = || {
+        (0..runtime.num_workers())
+            .map(|w| runtime.worker_park_count(w))
+            .sum::<u64>()
+    };
+    let watching = async {
+        sleep(20 * MS).await;
+        let before = parks();
+        sleep(100 * MS).await;
+        parks() - before
+    };
+    tokio::select! {
+        unasked = counted => panic!("{unasked:?}"),
+        wakes = watching => assert!(wakes < 50, "{wakes} wake-ups"),
+    }
+    assert!(polls < 2000, "{polls} polls");
 }
 
 /// Run by the harness, with no role, it is both ends.

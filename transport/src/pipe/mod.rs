@@ -63,6 +63,10 @@ impl Pipe {
             receiving: Arc::default(),
         }));
         let routed = |session: &mut Session| match session.ways.generation {
+            0 if matches!(session.ended, Some(Error::Closed)) => Some(Err(Error::PeerLost {
+                peer: session.terms.peer.to_string(),
+                how: "it gave up during the handshake".into(),
+            })),
             0 => session.ended.clone().map(Err),
             _ => Some(Ok(())),
         };

@@ -13,8 +13,8 @@ use super::release;
 use crate::{Error, Result};
 
 const SEND_DEPTH: u32 = 64;
-/// The receives of a lane that carries the transport: 32 for data, and two for credits.
-pub(super) const RECV_DEPTH: u32 = 34;
+/// The receives of a lane that carries the transport: 30 for data, and two for credits.
+pub(super) const RECV_DEPTH: u32 = 32;
 
 #[derive(Debug)]
 pub(crate) struct Endpoint {
