@@ -22,6 +22,11 @@ pub(crate) trait Kind: Send + Sync + Sized + 'static {
     const NAME: &'static str;
     /// How far into that struct C's pointers point.
     const OFFSET: usize = 0;
+
+    /// What messages call this one.
+    fn describe(&self) -> String {
+        Self::NAME.to_owned()
+    }
 }
 
 const LIVE: u32 = u32::from_be_bytes(*b"live");
@@ -185,13 +190,14 @@ impl<K: Kind> Handle<K> {
     #[cold]
     fn refuse(self, call: &str) -> Failure {
         let name = K::NAME;
-        match self
-            .object()
-            .map(|object| object.life.load(Ordering::Acquire))
-        {
-            None => process::refuse(call, Errno::EINVAL, format_args!("the {name} is NULL or wild")),
-            Some(LIVE) => process::inherited_handle(call, name),
-            Some(_) => process::destroyed_handle(call, name),
+        let Some(object) = self.object() else {
+            let cause = format_args!("the {name} is NULL or wild");
+            return process::refuse(call, Errno::EINVAL, cause);
+        };
+        match object.life.load(Ordering::Acquire) {
+            LIVE => process::inherited_handle(call, &object.describe()),
+            DEAD => process::destroyed_handle(call, &object.describe()),
+            _ => process::destroyed_handle(call, name),
         }
     }
 }

@@ -23,13 +23,25 @@ const NOT_SET_UP: &[&str] = &[
     "memcpy",
     "cq_event",
     "async_event",
+    "memset",
+    "record",
+    "wait",
+    "callback",
+    "flush",
+    "stream_query",
+    "event_query",
 ];
 
 /// A dead path, which only a send can report, and a fault of any work request.
 const STATUSES: [&str; 2] = ["RETRY_EXC_ERR", "LOC_PROT_ERR"];
 
 fn is_set_up(call: &str) -> bool {
-    let words = format!("{call}_");
+    // CUDA's `cuMemFree` has the same words as `cu_mem_free`.
+    let word_start = |c: char| c.is_ascii_uppercase().then_some('_');
+    let letters = call
+        .chars()
+        .flat_map(|c| [word_start(c), Some(c.to_ascii_lowercase())]);
+    let words: String = letters.flatten().chain(['_']).collect();
     !(NOT_SET_UP.iter()).any(|word| words.contains(&format!("_{word}_")))
 }
 
@@ -84,8 +96,8 @@ mod tests {
 
     #[test]
     fn teardown_and_the_data_path_are_not_set_up() {
-        let set_up = ["ibv_attach_mcast", "ibv_create_cq", "rdma_get_cm_event"];
-        let others = ["ibv_dereg_mr", "ibv_get_cq_event", "rdma_ack_cm_event"];
+        let set_up = ["ibv_attach_mcast", "cuMemAlloc", "rdma_get_cm_event"];
+        let others = ["cuMemFree", "ibv_get_cq_event", "rdma_ack_cm_event"];
         assert_eq!(
             (set_up.map(is_set_up), others.map(is_set_up)),
             ([true; 3], [false; 3])

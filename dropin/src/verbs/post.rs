@@ -14,7 +14,7 @@ use super::qp::QueuePair;
 use super::srq::SharedQueue;
 use super::window::MemoryWindow;
 use crate::boundary::{self, Failure, Out, Outcome};
-use crate::object::{Handle, Kind};
+use crate::object::{Handle, Kind, Object};
 use crate::process::refuse;
 
 /// Lists of up to this many requests are translated on the stack.
@@ -62,6 +62,8 @@ impl Handles for Resolver<'_> {
 trait Linked: Sized {
     fn next(&self) -> *mut Self;
 
+    fn id(&self) -> u64;
+
     /// # Safety
     ///
     /// `first` must be NULL or head a list that outlives the iterator.
@@ -79,11 +81,36 @@ impl Linked for ibv_send_wr {
     fn next(&self) -> *mut Self {
         self.next
     }
+
+    fn id(&self) -> u64 {
+        self.wr_id
+    }
 }
 
 impl Linked for ibv_recv_wr {
     fn next(&self) -> *mut Self {
         self.next
+    }
+
+    fn id(&self) -> u64 {
+        self.wr_id
+    }
+}
+
+/// The queue that a list is posted to. A finding about a stale one names the first request.
+#[inline]
+fn queue_for<K: Kind, W: Linked>(
+    call: &str,
+    queue: Handle<K>,
+    first: *mut W,
+) -> Outcome<&'static Object<K>> {
+    if let Some(queue) = queue.usable() {
+        return Ok(queue);
+    }
+    // SAFETY: the caller of the verb gives a list.
+    match unsafe { W::walk(first) }.next() {
+        Some(request) => queue.get(&format!("{call} of work request {:#x}", request.id())),
+        None => queue.get(call),
     }
 }
 
@@ -140,7 +167,7 @@ pub(super) extern "C" fn post_send(
 ) -> c_int {
     const CALL: &str = "ibv_post_send";
     with_bad_request(first, bad, |posted| {
-        let pair = pair.get(CALL)?;
+        let pair = queue_for(CALL, pair, first)?;
         let device = pair.device(CALL)?;
         let objects = Resolver {
             call: CALL,
@@ -170,7 +197,7 @@ pub(super) extern "C" fn post_recv(
 ) -> c_int {
     const CALL: &str = "ibv_post_recv";
     with_bad_request(first, bad, |posted| {
-        let pair = pair.get(CALL)?;
+        let pair = queue_for(CALL, pair, first)?;
         let device = pair.device(CALL)?;
         // SAFETY: a C caller makes the same promises.
         let post = |requests: &[_]| unsafe { device.post_recv(pair.qp, requests) };
@@ -185,7 +212,7 @@ pub(super) extern "C" fn post_srq_recv(
 ) -> c_int {
     const CALL: &str = "ibv_post_srq_recv";
     with_bad_request(first, bad, |posted| {
-        let queue = queue.get(CALL)?;
+        let queue = queue_for(CALL, queue, first)?;
         let device = queue.owner.device(CALL)?;
         // SAFETY: a C caller makes the same promises.
         let post = |requests: &[_]| unsafe { device.post_srq_recv(queue.srq, requests) };

@@ -24,6 +24,7 @@ export!("IBVERBS_1.14": ibv_query_qp_data_in_order);
 pub(crate) struct QueuePair {
     pub(super) owner: Arc<Owner>,
     pub(super) qp: Qp,
+    number: u32,
     pub(super) kind: QpType,
     signal_all: bool,
     pub(super) unacknowledged: Unacknowledged,
@@ -34,6 +35,10 @@ pub(crate) struct QueuePair {
 impl Kind for QueuePair {
     type C = ibv_qp_ex;
     const NAME: &str = "queue pair";
+
+    fn describe(&self) -> String {
+        format!("{} (QP {:#x})", Self::NAME, self.number)
+    }
 }
 
 // SAFETY: an `ibv_qp_ex` begins with an `ibv_qp`.
@@ -107,6 +112,7 @@ fn create(
     let state = QueuePair {
         owner: Arc::clone(owner),
         qp: granted.qp,
+        number: granted.number,
         kind: init.kind,
         signal_all: init.signal_all,
         unacknowledged: Unacknowledged::default(),

@@ -29,7 +29,9 @@ calls! {
     EMFILE: ibv_create_comp_channel;
     EINVAL: ibv_modify_qp ibv_modify_srq ibv_detach_mcast ibv_memcpy_to_dm ibv_memcpy_from_dm
         rdma_connect rdma_reject rdma_establish rdma_disconnect rdma_notify rdma_set_option
-        rdma_migrate_id rdma_init_qp_attr rdma_getaddrinfo rdma_ack_cm_event rdma_destroy_id;
+        rdma_migrate_id rdma_init_qp_attr rdma_getaddrinfo rdma_ack_cm_event rdma_destroy_id
+        rdma_resolve_addrinfo rdma_query_addrinfo rdma_write_cm_event rdma_set_local_ece
+        rdma_get_remote_ece;
     EIO: ibv_query_device ibv_query_port ibv_query_gid ibv_query_pkey ibv_query_qp ibv_query_srq
         ibv_poll_cq ibv_req_notify_cq ibv_close_device;
     EINTR: ibv_get_cq_event ibv_get_async_event rdma_get_cm_event rdma_get_request;
@@ -55,6 +57,8 @@ const ALIASES: &[(&str, &str)] = &[
     ("ibv_query_gid_table", "ibv_query_gid"),
     ("ibv_query_gid_type", "ibv_query_gid"),
     ("ibv_get_pkey_index", "ibv_query_pkey"),
+    ("ibv_query_port_speed", "ibv_query_port"),
+    ("ibv_reg_mr_ex", "ibv_reg_mr"),
     ("ibv_reg_mr_iova", "ibv_reg_mr"),
     ("ibv_reg_mr_iova2", "ibv_reg_mr"),
     ("ibv_create_cq_ex", "ibv_create_cq"),
