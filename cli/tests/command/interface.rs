@@ -19,7 +19,7 @@ fn pairs(wrapper: &mut Command, near_end: &str) -> usize {
 #[test]
 #[ignore = "needs QEMU, ibverbs-utils, perftest and rdmacm-utils"]
 fn the_kernel_is_a_peer_in_both_roles() {
-    assert_eq!(pairs(&mut with_softroce(), "kernel"), 22);
+    assert_eq!(pairs(&mut with_softroce(), "kernel"), 24);
 }
 
 #[test]
@@ -27,7 +27,7 @@ fn the_kernel_is_a_peer_in_both_roles() {
 fn two_emulators_meet_across_a_veth_pair() {
     let mut unshare = Command::new("unshare");
     unshare.args(["--map-root-user", "--net", "--mount"]);
-    assert_eq!(pairs(&mut unshare, "emulator"), 11);
+    assert_eq!(pairs(&mut unshare, "emulator"), 12);
 }
 
 #[test]
