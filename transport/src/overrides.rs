@@ -9,6 +9,7 @@ pub(crate) const DEVICE: &str = "SOFTVERBS_DEVICE";
 pub(crate) const GID_INDEX: &str = "SOFTVERBS_GID_INDEX";
 pub(crate) const SOCKET_IFNAME: &str = "SOFTVERBS_SOCKET_IFNAME";
 pub(crate) const LANES: &str = "SOFTVERBS_LANES";
+const QP_TIMEOUT: &str = "SOFTVERBS_QP_TIMEOUT";
 
 pub(crate) const MAX_LANES: usize = 64;
 
@@ -27,6 +28,7 @@ impl Overrides {
         fill(&mut self.device, DEVICE, "a list of devices")?;
         fill(&mut self.gid_index, GID_INDEX, "a number from 0 to 255")?;
         fill(&mut self.socket_ifname, SOCKET_IFNAME, "a list of names")?;
+        fill(&mut self.qp_timeout, QP_TIMEOUT, "an exponent from 1 to 31")?;
         fill(&mut self.lanes, LANES, "a number from 1 to 64")
     }
 
@@ -37,7 +39,7 @@ impl Overrides {
         }
         if let Some(timeout) = self.qp_timeout.filter(|n| !(1..=31).contains(n)) {
             let problem = format!("{timeout} is not an exponent from 1 to 31");
-            return Err(Error::config("Builder::qp_timeout", problem));
+            return Err(Error::config(QP_TIMEOUT, problem));
         }
         Ok(())
     }
