@@ -66,6 +66,13 @@ fn multiply(a: u32, mut b: u32) -> u32 {
     product
 }
 
+/// [`INVERSE_OF_X`] to the powers 1, 2, 4 and so on, far enough for the bits of any datagram.
+static INVERSE_POWERS: LazyLock<Vec<u32>> = LazyLock::new(|| {
+    let square = |&power: &u32| Some(multiply(power, power));
+    let powers = std::iter::successors(Some(INVERSE_OF_X), square);
+    powers.take(20).collect()
+});
+
 /// The IPv4 identification that makes a packet's ICRC right, since a socket does not show it.
 ///
 /// A CRC is linear, so the error against `network.id` is the difference between the two
@@ -76,12 +83,11 @@ pub(crate) fn find_id(network: &Network, packet: &[u8]) -> Option<u16> {
     if error == 0 || !network.is_ipv4() {
         return (error == 0).then_some(network.id);
     }
-    let (mut bits, mut power) = (8 * (16 + 8 + packet.len() - LENGTH), INVERSE_OF_X);
-    while bits > 0 {
-        if bits & 1 == 1 {
+    let bits = 8 * (16 + 8 + packet.len() - LENGTH);
+    for (place, &power) in INVERSE_POWERS.iter().enumerate() {
+        if bits >> place & 1 == 1 {
             error = multiply(error, power);
         }
-        (bits, power) = (bits >> 1, multiply(power, power));
     }
     u16::try_from(error)
         .ok()
