@@ -92,6 +92,20 @@ pub enum Error {
         limit: Duration,
         setting: &'static str,
     },
+    /// Some ranks of a group did not come. `cause` is why rank 0 could not be reached.
+    #[error(
+        "{} did not arrive at {address} within {limit:?}{}; see whether each started, and can \
+         reach that address on the host of rank 0 (SOFTVERBS_RENDEZVOUS sets it)",
+        crate::group::name_ranks(.ranks),
+        .cause.as_ref().map(|why| format!(" ({why})")).unwrap_or_default()
+    )]
+    #[non_exhaustive]
+    MissingRanks {
+        ranks: Vec<usize>,
+        address: String,
+        limit: Duration,
+        cause: Option<Box<Error>>,
+    },
     /// The peer sent something that this version cannot accept.
     #[error("the peer broke the protocol: {0}")]
     Protocol(String),

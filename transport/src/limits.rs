@@ -53,7 +53,7 @@ impl Default for Limits {
 
 impl Limits {
     pub(crate) const SHORTEST_WAIT: Duration = Duration::from_millis(10);
-    const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+    pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
     pub(crate) fn check(&self) -> Result<()> {
         let waits = Self::SHORTEST_WAIT..=Self::LONGEST_WAIT;

@@ -225,6 +225,10 @@ impl Pipe {
     pub fn local_address(&self) -> SocketAddr {
         self.0.terms.local
     }
+
+    pub(crate) fn terms(&self) -> &Arc<Terms> {
+        &self.0.terms
+    }
 }
 
 impl fmt::Debug for Pipe {

@@ -15,9 +15,14 @@ mod write;
 
 pub(crate) use gpudirect::{Gdr, Registry};
 pub(crate) use lane::{Lanes, Quality};
-pub(crate) use nic::{Nics, Watch};
+pub(crate) use memlock::size;
+pub(crate) use nic::{Nics, Watch, admits_device, admits_port};
+pub(crate) use probe::connect as probe;
+pub(crate) use search::lanes;
+pub(crate) use select::{FULL_MEMBER, Pairing, Side, mismatch, pairings};
 use softverbs_device::Status;
 pub(crate) use stream::Ibv;
+pub(crate) use survey::{Port, PortGid, Survey, describe_open_failure};
 pub(crate) use write::{Rdma, Writer};
 
 use crate::Error;

@@ -33,7 +33,7 @@ enum Move {
 }
 
 /// The round's lanes, which the first of `ibv` and `rdma` to ask sets up. Both ends call this.
-pub(super) async fn lanes(negotiation: &Negotiation) -> Result<Arc<Lanes>> {
+pub(crate) async fn lanes(negotiation: &Negotiation) -> Result<Arc<Lanes>> {
     if let Some(known) = &negotiation.findings.lock().lanes {
         return known.clone();
     }

@@ -6,7 +6,7 @@ use softverbs_device::{GidType, Subnet};
 use super::survey::{Port, PortGid, Survey};
 use crate::{Error, LaneEnd, Result};
 
-pub(super) const FULL_MEMBER: u16 = 0x8000;
+pub(crate) const FULL_MEMBER: u16 = 0x8000;
 
 /// A way between two hosts that might work. Each array has a place for each host's survey.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -126,7 +126,7 @@ impl Survey {
     }
 
     /// Holds a peer's survey to the bounds of our own.
-    pub(super) fn checked(mut self) -> Result<Self> {
+    pub(crate) fn checked(mut self) -> Result<Self> {
         let fits = |port: &Port| port.gids.len() <= MAX_GIDS && port.pkeys.len() <= MAX_PKEYS;
         if self.ports.len() > MAX_PORTS || !self.ports.iter().all(fits) {
             return Err(Error::protocol("too many ports, GIDs or pkeys"));
@@ -139,7 +139,7 @@ impl Survey {
     }
 }
 
-fn describe_open_failure(error: &Error) -> String {
+pub(crate) fn describe_open_failure(error: &Error) -> String {
     let text = error.to_string();
     match error {
         Error::Device(error)
@@ -152,7 +152,7 @@ fn describe_open_failure(error: &Error) -> String {
 }
 
 impl Port {
-    fn inspect(nics: &Nics, nic: &Arc<Nic>, number: u8) -> Result<Self> {
+    pub(crate) fn inspect(nics: &Nics, nic: &Arc<Nic>, number: u8) -> Result<Self> {
         let attr = nic.device.query_port(number)?;
         let unusable = |why: &str| Error::Unavailable(format!("{}:{number} {why}", nic.name()));
         match attr.state {

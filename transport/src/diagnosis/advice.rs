@@ -1,0 +1,148 @@
+//! What follows from which pairs of GIDs reach each other.
+
+use std::collections::BTreeSet;
+
+use super::Check;
+use super::port::{index_options, place, version};
+use crate::verbs::{Side, Survey, mismatch};
+
+type Sides<'a> = [Side<'a>; 2];
+/// A pair, and why it failed if it did.
+type Tried<'a> = (Sides<'a>, Option<String>);
+
+/// `tried` has the likeliest first.
+pub(super) fn on(surveys: [&Survey; 2], tried: &[Tried<'_>], untried: usize) -> Vec<Check> {
+    let working = tried.iter().filter(|(_, error)| error.is_none());
+    let working: Vec<_> = working.map(|(sides, _)| sides).collect();
+    let Some(&best) = working.first() else {
+        return no_way(surveys, tried);
+    };
+    let mut detail = format!("{} of {} work", working.len(), tried.len());
+    if untried > 0 {
+        detail += &format!(" ({untried} less likely ones were not tried)");
+    }
+    let summary = Check::pass("pairs", format!("{detail}; the best is {}", indexes(best)));
+    let findings = [
+        Some(summary),
+        rails(tried, &working),
+        gids(tried, best),
+        versions(best),
+        mtus(best),
+    ];
+    findings.into_iter().flatten().collect()
+}
+
+fn no_way(surveys: [&Survey; 2], tried: &[Tried<'_>]) -> Vec<Check> {
+    let obstacles = surveys.iter().filter_map(|survey| survey.obstacle());
+    let obstacles: Vec<_> = obstacles.map(|it| Check::explained("pairs", it)).collect();
+    match tried.first() {
+        _ if !obstacles.is_empty() => obstacles,
+        Some((_, Some(error))) => vec![Check::fail(
+            "pairs",
+            format!("none of {} works: {error}", tried.len()),
+            "check the cables and routes, and that firewalls let UDP port 4791 through",
+        )],
+        _ => vec![Check::fail(
+            "pairs",
+            mismatch(surveys),
+            "compare the ports and tables of the two hosts",
+        )],
+    }
+}
+
+fn indexes(sides: &Sides<'_>) -> String {
+    let [a, b] = sides.map(|side| {
+        let (index, host) = (side.gid.index, &side.survey.host);
+        format!("index {index} of {} on host {host}", place(side.port))
+    });
+    format!("{a} with {b}")
+}
+
+fn ports(sides: &Sides<'_>) -> String {
+    format!("{} to {}", place(sides[0].port), place(sides[1].port))
+}
+
+fn list(items: BTreeSet<impl ToString>) -> String {
+    Vec::from_iter(items.iter().map(ToString::to_string)).join(", ")
+}
+
+/// Ports that no pair of GIDs joins.
+fn rails(tried: &[Tried<'_>], working: &[&Sides<'_>]) -> Option<Check> {
+    let joined: BTreeSet<_> = working.iter().map(|sides| ports(sides)).collect();
+    let (apart, error) = tried.iter().find(|(it, _)| !joined.contains(&ports(it)))?;
+    Some(Check::warn(
+        "rails",
+        format!(
+            "only some ports reach each other; {} does not: {}",
+            ports(apart),
+            error.as_ref()?
+        ),
+        format!("pair them as {}, or route between the rails", list(joined)),
+    ))
+}
+
+/// Entries that fail, or that differ in their index, on ports that do reach each other.
+fn gids(tried: &[Tried<'_>], best: &Sides<'_>) -> Option<Check> {
+    let [a, b] = best.map(|side| side.gid.index);
+    let on_best_ports = || tried.iter().filter(|(it, _)| ports(it) == ports(best));
+    let works = |index| on_best_ports().any(|(it, e)| e.is_none() && it[0].gid.index == index);
+    let failing = on_best_ports().map(|(sides, _)| sides[0].gid.index);
+    let failing: BTreeSet<_> = failing.filter(|&index| !works(index)).collect();
+    let remedy = match a == b {
+        true => format!("give other programs index {a} ({})", index_options(a)),
+        false => format!("give other programs {}", indexes(best)),
+    };
+    let detail = if !failing.is_empty() {
+        format!(
+            "GID index {} of host {} does not reach the peer, and ends in retry-exceeded; \
+             link-local addresses and RoCE v1 cross no router",
+            list(failing),
+            best[0].survey.host,
+        )
+    } else if a != b {
+        format!("the GIDs that match have different indexes, {a} and {b}")
+    } else {
+        return None;
+    };
+    Some(Check::warn("gid", detail, remedy))
+}
+
+fn versions(best: &Sides<'_>) -> Option<Check> {
+    let [a, b] = best.map(|side| BTreeSet::from_iter(side.port.gids.iter().map(version)));
+    let (lacking, has) = match a.len() < b.len() {
+        _ if a == b => return None,
+        true => (&best[0], a),
+        false => (&best[1], b),
+    };
+    Some(Check::warn(
+        "version",
+        format!(
+            "host {} has only {}, and packets of another version vanish",
+            lacking.survey.host,
+            list(has)
+        ),
+        format!(
+            "use {} at both ends: {}",
+            version(best[0].gid),
+            indexes(best)
+        ),
+    ))
+}
+
+fn mtus(best: &Sides<'_>) -> Option<Check> {
+    let [a, b] = best.map(|side| side.port.mtu);
+    let [here, there] = best.map(|side| &side.survey.host);
+    (a != b).then(|| {
+        Check::warn(
+            "mtu",
+            format!(
+                "host {here} has {a} and host {there} {b}; if each uses its own, large messages \
+                 fail with status 9"
+            ),
+            format!(
+                "use {} at both ends, or make the links' MTUs equal",
+                a.min(b)
+            ),
+        )
+    })
+}

@@ -1,0 +1,149 @@
+//! Each device and GID pair between two hosts.
+
+use serde::Serialize;
+
+use super::parley::Parley;
+use super::{Check, Machine, Verdict, advice, machine, port, transfer};
+use crate::group::demanding;
+use crate::group::note::{SHORT, hear, tell};
+use crate::handshake::{Level, Negotiation};
+use crate::link::TCP;
+use crate::verbs::{Pairing, Side, Survey, pairings, probe};
+use crate::{Context, LaneEnd, Listener, Pipe, Result};
+
+/// The most pairs that are tried. On hardware, each that fails takes half a second or more.
+const MAX_TRIALS: usize = 1024;
+
+/// What works between two hosts. Both ends get one.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Between {
+    /// Whether a tensor crossed over RDMA.
+    pub usable: bool,
+    /// The host that connected, and the one that listened.
+    pub machines: [Machine; 2],
+    /// Each pair that the tables do not rule out, the likeliest first.
+    pub pairs: Vec<Trial>,
+    /// What follows from them.
+    pub checks: Vec<Check>,
+}
+
+/// A message of several packets each way between one GID of each host.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Trial {
+    /// On the host that connected, and on the one that listened.
+    pub ends: [LaneEnd; 2],
+    /// `RoCE v1`, `RoCE v2` or `InfiniBand`.
+    pub protocol: &'static str,
+    /// Why it failed, if it did.
+    pub error: Option<String>,
+}
+
+/// Answers one [`connect`]. `listener` must be of `context`, and that must demand no path.
+///
+/// `progress` is told how many pairs have been tried, and of how many.
+pub async fn listen(
+    context: &Context,
+    listener: &Listener,
+    progress: impl FnMut(usize, usize),
+) -> Result<Between> {
+    let pipe = listener.accept_or_fail().await?;
+    let mut between = examine(context, &pipe, progress).await?;
+    if between.has_a_way() {
+        let check: Check = transfer::while_echoing(listener, hear(&pipe, SHORT)).await?;
+        between.conclude(check.printable());
+    }
+    let _ = pipe.close().await;
+    Ok(between)
+}
+
+/// Examines both hosts and each pair of their GIDs, with the [`listen`] at `HOST:PORT`.
+pub async fn connect(
+    context: &Context,
+    address: &str,
+    progress: impl FnMut(usize, usize),
+) -> Result<Between> {
+    let pipe = demanding(context, TCP)?.connect(address).await?;
+    let mut between = examine(context, &pipe, progress).await?;
+    if between.has_a_way() {
+        let check = transfer::to_peer(context, &pipe.peer().address.to_string()).await?;
+        tell(&pipe, &check).await?;
+        between.conclude(check);
+    }
+    let _ = pipe.close().await;
+    Ok(between)
+}
+
+impl Between {
+    fn has_a_way(&self) -> bool {
+        self.pairs.iter().any(|trial| trial.error.is_none())
+    }
+
+    fn conclude(&mut self, transfer: Check) {
+        self.usable = transfer.verdict != Verdict::Fail;
+        self.checks.push(transfer);
+    }
+}
+
+async fn examine(
+    context: &Context,
+    pipe: &Pipe,
+    progress: impl FnMut(usize, usize),
+) -> Result<Between> {
+    let ours = machine(context).await;
+    tell(pipe, &ours).await?;
+    let theirs = hear::<Machine>(pipe, SHORT).await?.printable();
+    let parley = Parley::over(pipe);
+    let negotiation = &parley.negotiation;
+    let (pairs, checks) = parley.run(try_each(negotiation, progress)).await??;
+    Ok(Between {
+        usable: false,
+        machines: dialer_first(negotiation, [ours, theirs]),
+        pairs,
+        checks,
+    })
+}
+
+fn dialer_first<T>(negotiation: &Negotiation, mut ours_and_theirs: [T; 2]) -> [T; 2] {
+    ours_and_theirs.rotate_left(usize::from(!negotiation.is_dialer()));
+    ours_and_theirs
+}
+
+/// Both ends work out the same list from the two surveys, and go through it in step.
+async fn try_each(
+    negotiation: &Negotiation,
+    mut progress: impl FnMut(usize, usize),
+) -> Result<(Vec<Trial>, Vec<Check>)> {
+    let (ours, nics) = Survey::take(negotiation.context().nics());
+    let theirs = negotiation.swap(&ours).await?.checked()?;
+    let surveys = dialer_first(negotiation, [&ours, &theirs]);
+    let mut candidates = pairings(surveys);
+    // On InfiniBand the LID is the address, and one pair of GIDs stands for all.
+    candidates.retain(|it| !surveys[0].ports[it.ports[0]].infiniband || it.gids == [0, 0]);
+    let untried = candidates.len().saturating_sub(MAX_TRIALS);
+    candidates.truncate(MAX_TRIALS);
+
+    let end = usize::from(!negotiation.is_dialer());
+    let mut outcomes: Vec<(Pairing, Option<String>)> = Vec::new();
+    for &pairing in &candidates {
+        progress(outcomes.len(), candidates.len());
+        let mut sides = pairing.sides(surveys)?;
+        sides.rotate_left(end);
+        let connecting = probe(negotiation, &nics[pairing.ports[end]], sides, 1);
+        let lane = negotiation.attempt(Level::Lane, connecting).await;
+        outcomes.push((pairing, lane.err().map(|error| error.to_string())));
+    }
+
+    let mut tried = Vec::new();
+    for (pairing, error) in outcomes {
+        tried.push((pairing.sides(surveys)?, error));
+    }
+    let checks = advice::on(surveys, &tried, untried);
+    let trial = |(sides, error): ([Side<'_>; 2], _)| Trial {
+        ends: sides.map(|side| side.describe()),
+        protocol: port::version(sides[0].gid),
+        error,
+    };
+    Ok((tried.into_iter().map(trial).collect(), checks))
+}

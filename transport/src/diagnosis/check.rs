@@ -1,0 +1,113 @@
+//! One line of a diagnosis.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::printable;
+
+/// How a check came out. Worse is greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Verdict {
+    /// Nothing is wrong.
+    Pass,
+    /// The transport gets by, but it is slower, or other programs may fail.
+    Warn,
+    /// It keeps RDMA from working.
+    Fail,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Pass => "pass",
+            Self::Warn => "warn",
+            Self::Fail => "fail",
+        })
+    }
+}
+
+/// One thing that was looked at.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Check {
+    /// What was looked at, such as `library`, `port` or `memlock`.
+    pub name: String,
+    /// How it came out.
+    pub verdict: Verdict,
+    /// What was found.
+    pub detail: String,
+    /// What to do. Each warning and failure has one.
+    pub remedy: Option<String>,
+}
+
+impl Check {
+    pub(super) fn pass(name: &str, detail: impl ToString) -> Self {
+        Self {
+            name: name.to_owned(),
+            verdict: Verdict::Pass,
+            detail: detail.to_string(),
+            remedy: None,
+        }
+    }
+
+    pub(super) fn warn(name: &str, detail: impl ToString, remedy: impl ToString) -> Self {
+        Self {
+            verdict: Verdict::Warn,
+            remedy: Some(remedy.to_string()),
+            ..Self::pass(name, detail)
+        }
+    }
+
+    pub(super) fn fail(name: &str, detail: impl ToString, remedy: impl ToString) -> Self {
+        Self {
+            verdict: Verdict::Fail,
+            ..Self::warn(name, detail, remedy)
+        }
+    }
+
+    /// A failure from one of our own messages, which give the remedy after their last semicolon.
+    pub(super) fn explained(name: &str, message: impl ToString) -> Self {
+        let message = message.to_string();
+        let Some((detail, remedy)) = message.rsplit_once("; ") else {
+            let remedy = "check the driver and firmware, and the kernel's log";
+            return Self::fail(name, message, remedy);
+        };
+        match remedy.strip_suffix(')').filter(|rest| !rest.contains('(')) {
+            Some(remedy) => Self::fail(name, format!("{detail})"), remedy),
+            None => Self::fail(name, detail, remedy),
+        }
+    }
+
+    /// The same, where there is a way around it.
+    pub(super) fn survivable(mut self) -> Self {
+        self.verdict = self.verdict.min(Verdict::Warn);
+        self
+    }
+
+    /// A peer's check, with text that is fit for a terminal.
+    pub(super) fn printable(self) -> Self {
+        Self {
+            name: printable(&self.name),
+            verdict: self.verdict,
+            detail: printable(&self.detail),
+            remedy: self.remedy.as_deref().map(printable),
+        }
+    }
+
+    /// What was found, and then what to do.
+    pub(super) fn sentence(&self) -> String {
+        match &self.remedy {
+            Some(remedy) => format!("{}; {remedy}", self.detail),
+            None => self.detail.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}: {}", self.verdict, self.name, self.sentence())
+    }
+}

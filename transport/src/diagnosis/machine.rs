@@ -1,0 +1,198 @@
+//! The checks of one host.
+
+use serde::{Deserialize, Serialize};
+use softverbs_device::{self as device, DeviceAttr, DeviceInfo, Interface};
+
+use super::{Check, Verdict, port, transfer};
+use crate::Context;
+use crate::error::printable;
+use crate::overrides::{DEVICE, SOCKET_IFNAME};
+use crate::verbs::{Port, admits_device, admits_port, describe_open_failure, size};
+
+/// With fewer queues, or fewer entries in each, than this, common programs fail or slow down.
+const AMPLE: u32 = 64;
+
+/// What is right and wrong with one host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Machine {
+    /// Its name.
+    pub host: String,
+    /// Whether some port can carry RDMA. If so, no check fails.
+    pub usable: bool,
+    /// What was looked at, from the library up.
+    pub checks: Vec<Check>,
+}
+
+impl Machine {
+    /// A peer's diagnosis, with text that is fit for a terminal.
+    pub(super) fn printable(self) -> Self {
+        Self {
+            host: printable(&self.host),
+            usable: self.usable,
+            checks: self.checks.into_iter().map(Check::printable).collect(),
+        }
+    }
+
+    /// Why it is not usable.
+    pub(super) fn obstacle(&self) -> Option<&Check> {
+        let mut checks = self.checks.iter();
+        checks.find(|check| check.verdict == Verdict::Fail)
+    }
+}
+
+/// Examines the context's host, within the context's overrides, and sends a tensor from each
+/// usable port to itself.
+pub async fn machine(context: &Context) -> Machine {
+    let mut checks = Vec::new();
+    let mut usable = false;
+    for info in stack(context, &mut checks) {
+        usable |= examine_device(context, &info.name, &mut checks).await;
+    }
+    checks.push(memlock(context));
+    checks.push(sockets(context).survivable());
+    if usable {
+        checks = checks.into_iter().map(Check::survivable).collect();
+    }
+    Machine {
+        host: context.host().identity().hostname,
+        usable,
+        checks,
+    }
+}
+
+/// Checks the library and the kernel, and gives the devices that they list.
+fn stack(context: &Context, checks: &mut Vec<Check>) -> Vec<DeviceInfo> {
+    let layers = [
+        Check::pass("library", "libibverbs is loaded"),
+        Check::pass("kernel", "it supports RDMA"),
+    ];
+    let listed = context.host().devices();
+    let (working, last) = match &listed {
+        Ok(devices) => {
+            let names: Vec<_> = devices.iter().map(|info| info.name.as_str()).collect();
+            (2, Check::pass("devices", names.join(", ")))
+        }
+        Err(error @ device::Error::NoLibrary(_)) => (0, Check::explained("library", error)),
+        Err(error @ device::Error::NoDevices) => (2, Check::explained("devices", error)),
+        Err(error) => (1, Check::explained("kernel", error)),
+    };
+    checks.extend(layers.into_iter().take(working).chain([last]));
+    listed.unwrap_or_default()
+}
+
+/// Says whether one of the device's ports works.
+async fn examine_device(context: &Context, name: &str, checks: &mut Vec<Check>) -> bool {
+    let nics = context.nics();
+    let ruled_out = |what: &str| {
+        let remedy = format!("unset {DEVICE} to use it");
+        Check::fail("override", format!("{DEVICE} rules out {what}"), remedy)
+    };
+    if (nics.filter.as_ref()).is_some_and(|filter| !admits_device(filter, name)) {
+        checks.push(ruled_out(name));
+        return false;
+    }
+    let nic = match nics.get(name) {
+        Ok(nic) => nic,
+        Err(error) => {
+            checks.push(Check::explained(
+                "device node",
+                describe_open_failure(&error),
+            ));
+            return false;
+        }
+    };
+    checks.push(Check::pass("device node", format!("{name} opens")));
+    checks.push(limits(name, &nic.attr));
+
+    let mut usable = false;
+    for number in 1..=nic.attr.phys_port_cnt {
+        if (nics.filter.as_ref()).is_some_and(|filter| !admits_port(filter, name, number)) {
+            checks.push(ruled_out(&format!("{name}:{number}")));
+            continue;
+        }
+        match Port::inspect(nics, &nic, number) {
+            Ok(found) => {
+                checks.extend(port::checks(&*nic.device, &found, nics.gid_index));
+                let loopback = transfer::loopback(context, &found).await;
+                usable |= loopback.verdict != Verdict::Fail;
+                checks.push(loopback);
+            }
+            Err(error @ crate::Error::Device(_)) => {
+                checks.push(Check::explained("endpoint", error))
+            }
+            Err(error) => checks.push(Check::explained("port", error)),
+        }
+    }
+    usable
+}
+
+fn limits(name: &str, attr: &DeviceAttr) -> Check {
+    let limits = [
+        ("max_qp", attr.max_qp),
+        ("max_qp_wr", attr.max_qp_wr),
+        ("max_cq", attr.max_cq),
+        ("max_cqe", attr.max_cqe),
+        ("max_mr", attr.max_mr),
+    ];
+    let list = |below: u64| {
+        let low = limits.iter().filter(|(_, limit)| u64::from(*limit) < below);
+        let low: Vec<_> = low.map(|(name, limit)| format!("{name} {limit}")).collect();
+        low.join(", ")
+    };
+    match list(AMPLE.into()) {
+        low if low.is_empty() => Check::pass("limits", format!("{name} has {}", list(u64::MAX))),
+        low => Check::warn(
+            "limits",
+            format!(
+                "{name} has only {low}, and each lane or channel to a peer needs a QP and a CQ"
+            ),
+            "use fewer lanes or channels, or raise the limit in the driver or the container",
+        ),
+    }
+}
+
+fn memlock(context: &Context) -> Check {
+    match (
+        context.nics().memlock.shortage(),
+        context.host().memlock_limit(),
+    ) {
+        (Some(shortage), _) => Check::explained("memlock", shortage).survivable(),
+        (None, Some(limit)) => Check::pass("memlock", size(limit)),
+        (None, None) => Check::pass("memlock", "unlimited"),
+    }
+}
+
+/// The address at which peers find this host, and to which they fall back.
+fn sockets(context: &Context) -> Check {
+    let address = match context.addresses() {
+        Ok(addresses) => addresses[0],
+        Err(error) => return Check::fail("sockets", error, "give an interface an IP address"),
+    };
+    let interfaces = context.host().interfaces();
+    let owns = |each: &Interface| each.addresses.iter().any(|net| net.address == address);
+    let (before, rest) = interfaces.split_at(interfaces.iter().position(owns).unwrap_or(0));
+    let name = rest.first().map_or("", |interface| &interface.name);
+    let detail = format!("peers are told {address} ({name})");
+    let leads_nowhere = |each: &&Interface| each.addresses.iter().all(|net| net.is_link_local());
+    let traps: Vec<_> = before
+        .iter()
+        .filter(leads_nowhere)
+        .map(|it| &*it.name)
+        .collect();
+    if traps.is_empty() {
+        return Check::pass("sockets", detail);
+    }
+    Check::warn(
+        "sockets",
+        format!(
+            "{detail}; before it come {}, with only link-local addresses, which are unreachable \
+             from other hosts",
+            traps.join(", ")
+        ),
+        format!(
+            "for programs that take the first interface, set NCCL_SOCKET_IFNAME={name} or the \
+             like; ours is {SOCKET_IFNAME}"
+        ),
+    )
+}
