@@ -14,15 +14,12 @@ use parking_lot::{Mutex, MutexGuard};
 use softverbs_device::Backing;
 use tokio::task::yield_now;
 
+use super::patience::{Patience, SLICE, Vigil};
 use super::session::Session;
 use super::signal::Signal;
 use crate::Error;
 
 const TICK: Duration = Duration::from_millis(1);
-/// The longest that a call polls before it sleeps.
-const MAX_PATIENCE: Duration = Duration::from_micros(500);
-/// The longest that it polls before other tasks, and other threads, get a turn.
-const SLICE: Duration = Duration::from_micros(20);
 /// How many steps a task that does not poll takes before other tasks get a turn.
 const STEPS: usize = 8;
 
@@ -43,17 +40,7 @@ pub(super) struct State {
     ticking: bool,
     /// A call has stepped aside and is coming straight back.
     yielding: bool,
-    /// How long calls poll, which follows how soon answers have been coming.
-    patience: Duration,
-}
-
-/// One call's wait.
-#[derive(Default)]
-struct Vigil {
-    /// When the pipe last did anything.
-    quiet_since: Option<Instant>,
-    last_courtesy: Option<Instant>,
-    slept: bool,
+    patience: Patience,
 }
 
 impl Shared {
@@ -71,7 +58,7 @@ impl Shared {
                 attended: false,
                 ticking: false,
                 yielding: false,
-                patience: Duration::ZERO,
+                patience: Patience::default(),
             }),
         });
         tokio::spawn(Driver(shared.clone()).run());
@@ -143,9 +130,7 @@ impl Shared {
         let (mut entered, mut steps) = (None, 0);
         loop {
             let state = &mut *self.lock();
-            if std::mem::take(&mut vigil.slept) {
-                state.learn(vigil);
-            }
+            state.patience.learn(vigil);
             let mut value = ready(&mut state.session);
             let mut busy = false;
             if value.is_none() {
@@ -161,10 +146,7 @@ impl Shared {
             let mut turn_is_over = steps >= STEPS;
             if self.spins {
                 let now = Instant::now();
-                if busy {
-                    vigil.quiet_since = None;
-                }
-                let patient = now - *vigil.quiet_since.get_or_insert(now) < state.patience;
+                let patient = state.patience.lasts(vigil, busy, now);
                 turn_is_over = now - *entered.get_or_insert(now) >= SLICE;
                 // A socket shows new bytes only after the runtime has had its turn.
                 turn_is_over |= !busy && !state.session.is_polled();
@@ -185,29 +167,6 @@ impl Shared {
         }
         vigil.give_way();
         Poll::Ready(None)
-    }
-}
-
-impl State {
-    /// After a sleep: polling pays only if it would have caught what ended the sleep.
-    fn learn(&mut self, vigil: &mut Vigil) {
-        if let Some(since) = vigil.quiet_since.take() {
-            self.patience = match since.elapsed() < MAX_PATIENCE {
-                true => MAX_PATIENCE,
-                false => self.patience / 2,
-            };
-        }
-    }
-}
-
-impl Vigil {
-    /// Lets the peer run, in case it shares this core.
-    fn give_way(&mut self) {
-        let since = self.last_courtesy.max(self.quiet_since);
-        if self.quiet_since.is_some() && since.is_some_and(|since| since.elapsed() >= SLICE / 2) {
-            std::thread::yield_now();
-            self.last_courtesy = Some(Instant::now());
-        }
     }
 }
 

@@ -7,6 +7,7 @@ mod frame;
 mod inbound;
 mod liveness;
 mod outbound;
+mod patience;
 mod recovery;
 mod serving;
 mod session;

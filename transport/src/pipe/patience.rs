@@ -1,0 +1,119 @@
+//! How long a waiting call polls before it sleeps.
+//!
+//! Polling pays while answers come soon and the core has nothing else to do. On a crowded core it
+//! does harm: a thread that yields waits out another's whole time slice, while a sleeper that is
+//! woken goes first.
+
+use std::time::{Duration, Instant};
+
+/// The longest that a call polls.
+const MOST: Duration = Duration::from_micros(500);
+/// The longest that it polls before other tasks, and other threads, get a turn.
+pub(super) const SLICE: Duration = Duration::from_micros(20);
+/// For how long calls do not poll once the core has proved crowded. It grows while that goes on.
+const SHORTEST_BREAK: Duration = Duration::from_millis(2);
+const LONGEST_BREAK: Duration = Duration::from_secs(2);
+/// A core that proves crowded again this soon after a break has been so all along.
+const RELAPSE: Duration = Duration::from_millis(50);
+
+/// What a pipe has learnt from its calls' waits.
+#[derive(Debug, Default)]
+pub(super) struct Patience {
+    limit: Duration,
+    /// The end and the length of the last break.
+    last_break: Option<(Instant, Duration)>,
+}
+
+/// One call's wait.
+#[derive(Debug, Default)]
+pub(super) struct Vigil {
+    /// When the pipe last did anything.
+    quiet_since: Option<Instant>,
+    last_courtesy: Option<Instant>,
+    /// When it got the core back, after another thread had kept it for long.
+    crowded_out: Option<Instant>,
+    pub slept: bool,
+}
+
+impl Patience {
+    /// Whether to go on polling, after a step that was `busy` or not.
+    pub(super) fn lasts(&self, vigil: &mut Vigil, busy: bool, now: Instant) -> bool {
+        if busy {
+            vigil.quiet_since = None;
+        }
+        let quiet = now - *vigil.quiet_since.get_or_insert(now);
+        quiet < self.limit && self.last_break.is_none_or(|(end, _)| now >= end)
+    }
+
+    /// Takes in what happened while the call was away.
+    pub(super) fn learn(&mut self, vigil: &mut Vigil) {
+        if let Some(now) = vigil.crowded_out.take() {
+            let length = match self.last_break {
+                Some((end, length)) if now < end + RELAPSE => (4 * length).min(LONGEST_BREAK),
+                _ => SHORTEST_BREAK,
+            };
+            self.last_break = Some((now + length, length));
+        }
+        if std::mem::take(&mut vigil.slept)
+            && let Some(since) = vigil.quiet_since.take()
+        {
+            // Would polling have caught what ended the sleep?
+            self.limit = if since.elapsed() < MOST {
+                MOST
+            } else {
+                self.limit / 2
+            };
+        }
+    }
+}
+
+impl Vigil {
+    /// Lets the peer run, in case it shares this core.
+    pub(super) fn give_way(&mut self) {
+        let Some(quiet_since) = self.quiet_since else {
+            return;
+        };
+        let before = Instant::now();
+        if before
+            - self
+                .last_courtesy
+                .map_or(quiet_since, |last| last.max(quiet_since))
+            < SLICE / 2
+        {
+            return;
+        }
+        std::thread::yield_now();
+        let after = Instant::now();
+        self.last_courtesy = Some(after);
+        self.crowded_out = (after - before > MOST).then_some(after);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn crowd_out(patience: &mut Patience, now: Instant) -> Instant {
+        let mut vigil = Vigil {
+            crowded_out: Some(now),
+            ..Vigil::default()
+        };
+        patience.learn(&mut vigil);
+        assert!(!patience.lasts(&mut vigil, true, now));
+        let (end, _) = patience.last_break.unwrap();
+        assert!(patience.lasts(&mut vigil, true, end));
+        end
+    }
+
+    #[test]
+    fn breaks_grow_only_while_the_core_stays_crowded() {
+        let mut patience = Patience {
+            limit: MOST,
+            last_break: None,
+        };
+        let end = (0..10).fold(Instant::now(), |now, _| crowd_out(&mut patience, now));
+        assert_eq!(crowd_out(&mut patience, end) - end, LONGEST_BREAK);
+        let later = end + 10 * LONGEST_BREAK;
+        assert_eq!(crowd_out(&mut patience, later) - later, SHORTEST_BREAK);
+    }
+}
