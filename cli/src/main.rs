@@ -1,6 +1,7 @@
 //! The `softverbs` command.
 
 mod bench;
+mod doctor;
 mod machine;
 mod run;
 mod scenario;
@@ -21,6 +22,7 @@ enum Command {
     Run(run::Args),
     Sweep(sweep::Args),
     Bench(bench::Args),
+    Doctor(doctor::Args),
     Scenario(scenario::Args),
 }
 
@@ -29,6 +31,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Sweep(args) => sweep::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Doctor(args) => doctor::main(args),
         Command::Scenario(args) => scenario::main(args),
     };
     outcome.unwrap_or_else(|error| {

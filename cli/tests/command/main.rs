@@ -1,6 +1,9 @@
 //! The `softverbs` command, as its users meet it.
 
+mod bench;
 mod cm;
+mod doctor;
+mod example;
 mod findings;
 mod interface;
 mod run;
@@ -8,3 +11,4 @@ mod scenario;
 mod support;
 mod sweep;
 mod symptoms;
+mod tools;

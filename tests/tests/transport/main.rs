@@ -2,8 +2,10 @@
 
 mod bad_peers;
 mod chaos;
+mod diagnosis;
 mod extensions;
 mod failover;
+mod groups;
 mod interposer;
 mod mistakes;
 mod processes;

@@ -9,7 +9,7 @@ use crate::group::note::{SHORT, hear, tell};
 use crate::handshake::{Level, Negotiation};
 use crate::link::TCP;
 use crate::verbs::{Pairing, Side, Survey, pairings, probe};
-use crate::{Context, LaneEnd, Listener, Pipe, Result};
+use crate::{Context, Error, LaneEnd, Listener, Pipe, Result};
 
 /// The most pairs that are tried. On hardware, each that fails takes half a second or more.
 const MAX_TRIALS: usize = 1024;
@@ -92,8 +92,14 @@ async fn examine(
     progress: impl FnMut(usize, usize),
 ) -> Result<Between> {
     let ours = machine(context).await;
-    tell(pipe, &ours).await?;
-    let theirs = hear::<Machine>(pipe, SHORT).await?.printable();
+    let is_dialer = pipe.terms().leader;
+    tell(pipe, &(is_dialer, &ours)).await?;
+    let (peer_is_dialer, theirs) = hear::<(bool, Machine)>(pipe, SHORT).await?;
+    // An echo, such as a benchmark's listener, would otherwise pass for this host's twin.
+    if peer_is_dialer == is_dialer {
+        return Err(Error::protocol("it is running another program"));
+    }
+    let theirs = theirs.printable();
     let parley = Parley::over(pipe);
     let negotiation = &parley.negotiation;
     let (pairs, checks) = parley.run(try_each(negotiation, progress)).await??;

@@ -1,0 +1,200 @@
+//! Each failure from the field is named, with its remedy.
+
+use softverbs_emulator::Scenario;
+use softverbs_transport::diagnosis::{self, Between, Check, Cluster, Machine, Reach, Verdict};
+use softverbs_transport::{Builder, Context, Launch};
+
+use crate::groups::together;
+use crate::support::{assert_says, builtin, simulate};
+
+fn machine(scenario: Scenario, host: &str, settings: Builder) -> Machine {
+    simulate(scenario, async |world| {
+        diagnosis::machine(&settings.build(world.host(host)).unwrap()).await
+    })
+}
+
+/// What host a finds, once host b has been seen to find the same.
+fn between(scenario: Scenario, settings: Builder) -> Between {
+    simulate(scenario, async |world| {
+        let a = settings.build(world.host("a")).unwrap();
+        let b = Context::new(world.host("b")).unwrap();
+        let listener = b.listen("b:7000").await.unwrap();
+        let connecting = diagnosis::connect(&a, "b:7000", |_, _| {});
+        let listening = diagnosis::listen(&b, &listener, |_, _| {});
+        let (ours, theirs) = tokio::try_join!(connecting, listening).unwrap();
+        assert_eq!(troubles(&ours.checks), troubles(&theirs.checks));
+        assert_eq!(
+            (ours.usable, &ours.machines),
+            (theirs.usable, &theirs.machines)
+        );
+        ours
+    })
+}
+
+/// With a rank on each host. All must find the same.
+fn cluster(scenario: Scenario) -> Cluster {
+    let hosts: Vec<String> = scenario.hosts().into_iter().map(Into::into).collect();
+    simulate(scenario, async |world| {
+        let ranks = hosts.iter().enumerate().map(|(rank, host)| {
+            let context = Context::new(world.host(host)).unwrap();
+            let launch = Launch::new(rank, hosts.len(), "a:7000");
+            async move {
+                let (found, group) = diagnosis::cluster(&context, launch, |_, _| {})
+                    .await
+                    .unwrap();
+                group.close().await.unwrap();
+                found
+            }
+        });
+        let mut found = together(ranks).await;
+        found.dedup();
+        assert_eq!(found.len(), 1, "{found:#?}");
+        found.remove(0)
+    })
+}
+
+/// The verdict and name of each check that did not pass. Each must have a remedy.
+fn troubles(checks: &[Check]) -> String {
+    let troubles = checks.iter().filter(|check| check.verdict != Verdict::Pass);
+    let troubles = troubles.map(|check| {
+        assert!(check.remedy.is_some(), "{check}");
+        format!("{} {}", check.verdict, check.name)
+    });
+    troubles.collect::<Vec<_>>().join(", ")
+}
+
+#[track_caller]
+fn assert_finds(checks: &[Check], usable: bool, expected: &str, words: &[&str]) {
+    let text = Vec::from_iter(checks.iter().map(Check::to_string)).join("\n");
+    assert_eq!(troubles(checks), expected, "{text}");
+    assert_eq!(usable, !expected.contains("fail"), "{text}");
+    assert_says(text, words);
+}
+
+/// A test for each scenario, of the same name: what does not pass, and words that say why.
+macro_rules! diagnoses {
+    ($examine:expr; $($scenario:ident: $expected:literal, $words:expr;)+) => {$(
+        #[test]
+        fn $scenario() {
+            let found = $examine(builtin(&stringify!($scenario).replace('_', "-")));
+            assert_finds(&found.checks, found.usable, $expected, &$words);
+        }
+    )+};
+}
+
+mod host_a {
+    use super::*;
+
+    diagnoses! {
+        |scenario| machine(scenario, "a", Context::builder());
+        default: "", ["uses index 3", "has 4096", "unlimited", "1 MiB went there and back"];
+        infiniband: "", ["InfiniBand, LID 1"];
+        wrong_gid_index: "", ["uses index 3 (192.0.2.1, RoCE v2)", "index 0", "no router"];
+        no_library: "fail library", ["install rdma-core"];
+        no_kernel_support: "fail kernel", ["ENOSYS", "load ib_uverbs"];
+        no_kernel_support_old: "fail kernel", ["ENOSYS", "load ib_uverbs"];
+        no_devices: "fail devices", ["driver"];
+        container_enoent: "fail device node", ["ENOENT", "/dev/infiniband"];
+        endpoint_einval: "fail endpoint", ["ibv_create_qp on softverbs0", "EINVAL", "max_send_wr"];
+        no_rc: "fail endpoint", ["EOPNOTSUPP", "a device with RC"];
+        too_many_channels: "warn limits, warn memlock", ["max_qp 2", "fewer lanes", "10 MiB"];
+        memlock: "warn memlock", ["8 MiB", "ulimit -l"];
+        unreachable_interface: "fail devices, warn sockets", ["veth0, veth1", "IFNAME=eth0"];
+        gid_holes: "warn gid table", ["index 0 is empty", "uses index 7"];
+        roce_version_mismatch: "warn gid choice", ["RoCE v1", "enable RoCE v2"];
+        first_port_down: "warn port", ["softverbs0:1 is DOWN", "softverbs1:1 is ACTIVE"];
+        mtu_mismatch: "warn mtu", ["has 1024", "at both ends"];
+        pkey_not_first: "warn pkey", ["0x8001 at index 1"];
+        port_flap: "warn loopback", ["went DOWN", "cable"];
+        gid_moves: "warn loopback", ["went DOWN", "rebuild"];
+        device_removed: "warn loopback", ["removed", "rebuild"];
+    }
+}
+
+mod two_hosts {
+    use super::*;
+
+    diagnoses! {
+        |scenario| between(scenario, Context::builder());
+        two_hosts: "", ["4 of 4 work", "1 MiB went there and back"];
+        infiniband: "", ["1 of 1 work"];
+        lossy: "", ["4 of 4 work"];
+        rnr_stall: "", ["1 MiB went there and back"];
+        pkey_not_first: "", ["1 of 1 work"];
+        wrong_gid_index: "warn gid", ["1 of 4 work", "index 0, 1, 2", "NCCL_IB_GID_INDEX=3"];
+        gid_holes: "warn gid", ["different indexes, 7 and 11"];
+        roce_version_mismatch: "warn gid, warn version", ["host a has only RoCE v1", "index 2"];
+        mtu_mismatch: "warn mtu", ["host a has 1024 and host b 4096", "use 1024"];
+        rails: "warn rails", ["ETIMEDOUT", "softverbs0:1 to softverbs0:1"];
+        no_kernel_support: "fail pairs", ["host a", "ENOSYS"];
+        retry_exceeded: "fail pairs", ["retries ran out", "host b"];
+    }
+}
+
+#[test]
+fn overrides_that_cannot_work_are_named() {
+    let found = between(builtin("wrong-gid-index"), Context::builder().gid_index(0));
+    let words = ["SOFTVERBS_GID_INDEX", "but index 3"];
+    assert_finds(
+        &found.checks,
+        found.usable,
+        "warn gid, fail transfer",
+        &words,
+    );
+
+    let found = machine(builtin("gid-holes"), "a", Context::builder().gid_index(0));
+    let expected = "warn gid table, fail gid choice, fail loopback";
+    assert_finds(&found.checks, found.usable, expected, &["set it to 7"]);
+
+    let settings = Context::builder().device("softverbs0");
+    let found = machine(builtin("first-port-down"), "a", settings);
+    let words = ["SOFTVERBS_DEVICE rules out softverbs1"];
+    assert_finds(
+        &found.checks,
+        found.usable,
+        "fail port, fail override",
+        &words,
+    );
+}
+
+#[test]
+fn a_host_without_rdma_is_the_odd_one_out() {
+    for (scenario, reason) in [
+        ("one-node-no-port", "DOWN"),
+        ("one-node-no-driver", "ENOSYS"),
+    ] {
+        let found = cluster(builtin(scenario));
+        assert!(!found.usable && !found.decision.use_rdma);
+        assert!(matches!(&found.odd[..], [odd] if odd.host == "b"));
+        assert_says(&found.odd[0].reason, &[reason]);
+        assert!(matches!(
+            found.matrix[0][..],
+            [Reach::Local, Reach::Unusable, Reach::Works { .. }]
+        ));
+    }
+}
+
+/// Hosts a to e, of which d's device has these lines.
+fn five_hosts(odd: &str) -> Scenario {
+    let host = |name| {
+        let lines = if name == "d" { odd } else { "" };
+        format!("[[host]]\nname = '{name}'\n[[host.device]]\nname = 'nic'\n{lines}\n")
+    };
+    Scenario::parse(&["a", "b", "c", "d", "e"].map(host).concat()).unwrap()
+}
+
+#[test]
+fn so_is_one_that_reaches_nobody_or_has_a_smaller_mtu() {
+    let healthy = cluster(five_hosts(""));
+    assert!(healthy.usable && healthy.odd.is_empty());
+    let cases = [
+        ("link_layer = 'infiniband'", false, "not reach 4 other"),
+        ("mtu = 1024", true, "MTU is 1024, and others have 4096"),
+    ];
+    for (lines, usable, reason) in cases {
+        let found = cluster(five_hosts(lines));
+        assert_eq!(found.usable, usable);
+        assert!(matches!(&found.odd[..], [odd] if odd.host == "d"));
+        assert_says(&found.odd[0].reason, &[reason]);
+    }
+}
