@@ -153,7 +153,8 @@ impl<K: Kind> Handle<K> {
     fn object(self) -> Option<&'static Object<K>> {
         let offset = offset_of!(Object<K>, c) + K::OFFSET;
         // SAFETY: it points that far into an object, which outlives its destruction.
-        (!self.0.is_null() && self.0.is_aligned()).then(|| unsafe { &*self.0.byte_sub(offset).cast() })
+        (!self.0.is_null() && self.0.is_aligned())
+            .then(|| unsafe { &*self.0.byte_sub(offset).cast() })
     }
 
     /// The object, if it is alive and this process's. Otherwise `call` is refused, with a finding.

@@ -52,7 +52,7 @@ enum Network {
 
 enum Cluster {
     Simulated(Simulation),
-    Udp(Fabric),
+    Udp(Box<Fabric>),
 }
 
 fn scenario(name: &str, faults: &[&str]) -> Scenario {
@@ -81,7 +81,7 @@ impl Network {
         let mut options = FabricOptions::default();
         (options.scenario, options.seed) = (Some(scenario), Some(seed));
         options.name = Some(unique_name());
-        Cluster::Udp(Fabric::open(options).unwrap())
+        Cluster::Udp(Box::new(Fabric::open(options).unwrap()))
     }
 }
 
