@@ -29,7 +29,7 @@ fn rnr_wait(timer: u8) -> Time {
 
 impl Requester {
     fn go_back(&mut self) {
-        (self.cursor, self.current) = (self.acked, 0);
+        (self.cursor, self.asked, self.current) = (self.acked, self.acked, 0);
         self.window = (self.window / 2).max(WINDOW.start);
         (self.ack_deadline, self.awaited_read) = (NEVER, None);
     }
@@ -46,7 +46,7 @@ impl QueuePair {
     }
 
     pub(super) fn restart_timer(&mut self, now: Time) {
-        let is_waiting = self.requester.acked < self.requester.cursor;
+        let is_waiting = self.requester.acked < self.requester.asked;
         self.requester.ack_deadline = if is_waiting {
             now.saturating_add(self.ack_timeout())
         } else {
@@ -221,16 +221,22 @@ impl QueuePair {
         self.fail_oldest(nic, Failure::new(Status::RetryExceeded, cause));
     }
 
-    /// Whether the peer's process has yet to read what we sent. Its NIC would have answered while
-    /// it was descheduled or in a debugger, so that silence is not the network's.
+    /// Whether the peer's process has yet to read what we sent, or to give each of its QPs a turn
+    /// since. Its NIC would have answered while it was descheduled, in a debugger or busy with
+    /// thousands of QPs, so that silence is not the network's.
     fn peer_is_behind(&mut self, nic: &Nic, link: &mut dyn Link) -> bool {
         let slot = nic.process_of(self.attr.dest_qp_num);
         let Some(process) = nic.member.board.process(slot) else {
             return false;
         };
         let is_first_look = self.requester.awaited_read.is_none();
-        let awaited = *self.requester.awaited_read.get_or_insert(process.offered());
-        let is_behind = process.taken() < awaited && nic.member.is_alive(slot);
+        let awaited = &mut self.requester.awaited_read;
+        let (offered, read_at) = awaited.get_or_insert((process.offered(), None));
+        let has_answered = process.taken() >= *offered && {
+            let read_at = *read_at.get_or_insert(nic.now);
+            process.backlog_since().is_none_or(|since| since > read_at)
+        };
+        let is_behind = !has_answered && nic.member.is_alive(slot);
         if is_behind && is_first_look {
             link.nudge(slot);
         }

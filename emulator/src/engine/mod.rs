@@ -196,6 +196,7 @@ impl Engine {
             _ => qp.handle_request(nic, packet),
         };
         self.scheduler.attend(qp);
+        self.owe_answer();
         outcome
     }
 }

@@ -32,6 +32,8 @@ pub(super) struct Requester {
     pub acked: u64,
     /// The next to send.
     pub cursor: u64,
+    /// The end of those for which an answer has been asked.
+    pub asked: u64,
     /// The first that was never sent.
     pub sent: u64,
     /// The first that no work has.
@@ -45,8 +47,9 @@ pub(super) struct Requester {
     pub recovering: bool,
     pub progressed_at: Time,
     pub ack_deadline: Time,
-    /// What the peer's process must have read before its silence counts as a timeout.
-    pub awaited_read: Option<u64>,
+    /// What the peer's process must have read before its silence counts as a timeout, and when
+    /// it was seen to have.
+    pub awaited_read: Option<(u64, Option<Time>)>,
     /// The end of a pause, for an RNR NAK or for strict mode.
     pub resume_at: Time,
     /// When the completion that strict mode holds back is due.
@@ -67,6 +70,7 @@ impl Requester {
             current: 0,
             acked: psn,
             cursor: psn,
+            asked: psn,
             sent: psn,
             assigned: psn,
             fetches: VecDeque::new(),
@@ -325,6 +329,9 @@ impl QueuePair {
             requester.progressed_at = nic.now;
         }
         (requester.cursor, requester.sent) = (end, requester.sent.max(end));
+        if header.ack_request {
+            requester.asked = end;
+        }
         if !reliable {
             requester.acked = end;
             self.complete_sends(nic, false);

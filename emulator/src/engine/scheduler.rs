@@ -33,8 +33,11 @@ pub(super) struct Standing {
 
 #[derive(Debug, Default)]
 pub(super) struct Scheduler {
-    ready: VecDeque<u32>,
-    paused: BTreeMap<Slot, VecDeque<u32>>,
+    /// Each QP in these is there with the time since which it waits.
+    ready: VecDeque<(u32, Time)>,
+    paused: BTreeMap<Slot, VecDeque<(u32, Time)>>,
+    /// When QPs last had their turns.
+    served_at: Time,
     /// An entry may be earlier than its QP's deadline, which is then entered anew. That spares
     /// the heap a change for every ACK.
     timers: BinaryHeap<Reverse<(Time, u32)>>,
@@ -46,7 +49,7 @@ impl Scheduler {
     /// To be called after anything that may have given `qp` something to send or to wait for.
     pub(super) fn attend(&mut self, qp: &mut QueuePair) {
         if !std::mem::replace(&mut qp.standing.is_ready, true) {
-            self.ready.push_back(qp.number);
+            self.ready.push_back((qp.number, self.served_at));
         }
     }
 
@@ -59,7 +62,7 @@ impl Scheduler {
     }
 
     /// The QP that has waited longest for a process that now has room.
-    fn unpause(&mut self, link: &mut dyn Link, now: Time) -> Option<u32> {
+    fn unpause(&mut self, link: &mut dyn Link, now: Time) -> Option<(u32, Time)> {
         self.retry_at = None;
         let mut resumed = None;
         for (&receiver, waiting) in &mut self.paused {
@@ -77,6 +80,14 @@ impl Scheduler {
         }
         self.paused.retain(|_, waiting| !waiting.is_empty());
         resumed
+    }
+
+    /// Since when a QP has been waiting for a turn that is sure to come.
+    fn longest_wait(&self, link: &mut dyn Link, now: Time) -> Option<Time> {
+        let paused = self.paused.iter();
+        let moving = paused.filter(|&(&receiver, _)| link.room(receiver, now) != Room::Stuck);
+        let queues = moving.map(|(_, waiting)| waiting).chain([&self.ready]);
+        queues.filter_map(|waiting| Some(waiting.front()?.1)).min()
     }
 }
 
@@ -126,10 +137,26 @@ impl Engine {
         if self.scheduler.retry_at.is_some_and(|due| due <= now) {
             self.wake_the_unreliable(link);
         }
-        let mut busy_turns = 0;
+        self.scheduler.served_at = now;
+        self.give_turns(link);
+        let since = self.scheduler.longest_wait(link, now);
+        link.flush();
+        self.nic.member.process().set_backlog(since);
+    }
+
+    /// Tells senders that an answer may be due, before they can see that their packet was read.
+    pub(super) fn owe_answer(&self) {
+        let process = self.nic.member.process();
+        if process.backlog_since().is_none() {
+            process.set_backlog(Some(self.scheduler.served_at));
+        }
+    }
+
+    fn give_turns(&mut self, link: &mut dyn Link) {
+        let (now, mut busy_turns) = (self.nic.now, 0);
         while busy_turns < TURNS_PER_CALL {
             let resumed = self.scheduler.unpause(link, now);
-            let Some(number) = resumed.or_else(|| self.scheduler.ready.pop_front()) else {
+            let Some((number, _)) = resumed.or_else(|| self.scheduler.ready.pop_front()) else {
                 return;
             };
             let Some(qp) = self.qps.get_mut(&number) else {
@@ -161,7 +188,7 @@ impl Engine {
                         .paused
                         .entry(receiver)
                         .or_default()
-                        .push_back(number);
+                        .push_back((number, now));
                 }
                 Step::Paused(_) | Step::Idle => {}
             }
@@ -173,7 +200,7 @@ impl Engine {
         let paused = self.scheduler.paused.iter();
         let stuck =
             paused.filter(|&(&receiver, _)| link.room(receiver, self.nic.now) == Room::Stuck);
-        for number in stuck
+        for (number, _) in stuck
             .flat_map(|(_, waiting)| waiting)
             .copied()
             .collect::<Vec<_>>()

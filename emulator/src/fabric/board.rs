@@ -74,6 +74,8 @@ pub(crate) struct Process {
     pub offered: AtomicU64,
     /// How many of those it has taken out.
     pub taken: AtomicU64,
+    /// 0, or 1 more than the time since which one of its QPs waits for its turn to send.
+    backlog: AtomicU64,
     /// How far `offered` may run ahead of `taken`.
     pub capacity: AtomicU32,
     /// Its loopback port; 0 until it has one.
@@ -99,6 +101,18 @@ impl Process {
 
     pub(crate) fn taken(&self) -> u64 {
         self.taken.load(Acquire)
+    }
+
+    pub(crate) fn backlog_since(&self) -> Option<Time> {
+        self.backlog.load(Acquire).checked_sub(1)
+    }
+
+    pub(crate) fn set_backlog(&self, since: Option<Time>) {
+        // Senders read this cache line, so it is written only when there is news.
+        if self.backlog_since() != since {
+            self.backlog
+                .store(since.map_or(0, |since| since + 1), Release);
+        }
     }
 }
 
@@ -200,6 +214,7 @@ impl Board {
     pub(crate) fn vacate(&self, slot: Slot, ports: usize) {
         let process = &self.processes[usize::from(slot)];
         process.udp_port.store(0, Relaxed);
+        process.set_backlog(None);
         process.multicast_members.store(0, Relaxed);
         if process.has_ports.load(Acquire) != 0 {
             self.ports.sweep(slot);

@@ -1,6 +1,6 @@
 //! The emulator and the transport under load, among real processes: no wrong byte, hang or leak.
 //!
-//! Each test is ignored, since it takes a whole machine. `--nocapture` shows its figures.
+//! The tests that take a whole machine are ignored. `--nocapture` shows their figures.
 #![cfg(target_os = "linux")]
 
 mod churn;

@@ -21,6 +21,8 @@ pub(crate) struct Nic {
     pub device: Arc<dyn Device>,
     pub gid: Gid,
     pub region: Region,
+    /// The exponent of new connections' ACK timeout.
+    pub timeout: u8,
     pd: Pd,
     cq: Cq,
     memory: Vec<u8>,
@@ -48,6 +50,7 @@ impl Nic {
             device,
             gid,
             region,
+            timeout: 14,
             pd,
             cq,
             memory,
@@ -66,7 +69,8 @@ impl Nic {
     }
 
     pub(crate) fn connect(&self, ours: QueuePair, gid: Gid, theirs: u32) {
-        let attr = QpAttr::towards(Address::by_gid(1, GID_INDEX, gid), theirs, Mtu::B4096);
+        let mut attr = QpAttr::towards(Address::by_gid(1, GID_INDEX, gid), theirs, Mtu::B4096);
+        attr.timeout = self.timeout;
         attr.bring_up(&*self.device, ours.qp, QpType::Rc).unwrap();
     }
 

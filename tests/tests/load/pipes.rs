@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use softverbs_emulator::{EmulatedHost, Fabric};
+use softverbs_emulator::Fabric;
 use softverbs_transport::{Builder, Bytes, Context, Message, Pipe, Result, TRANSPORTS};
 use tokio::runtime::Runtime;
 
@@ -25,17 +25,19 @@ pub(crate) fn demanding(transport: &str) -> Builder {
         .exclude("in-process", "the test wants copies")
 }
 
-pub(crate) async fn connect(hosts: [EmulatedHost; 2], transport: &str) -> Result<[Pipe; 2]> {
-    let [dialer, listener] = hosts.map(|host| demanding(transport).build(host));
-    let listener = listener?.listen("127.0.0.1:0").await?;
-    let dialled = dialer?.connect(listener.address()).await?;
+pub(crate) async fn connect([dialer, acceptor]: &[Context; 2]) -> Result<[Pipe; 2]> {
+    let listener = acceptor.listen("127.0.0.1:0").await?;
+    let dialled = dialer.connect(listener.address()).await?;
     Ok([dialled, listener.accept().await?])
 }
 
 async fn pair(fabric: &Fabric, transport: &str) -> [Pipe; 2] {
-    connect(["a"; 2].map(|name| fabric.host(name).unwrap()), transport)
-        .await
-        .unwrap()
+    let context = |host| {
+        demanding(transport)
+            .build(fabric.host(host).unwrap())
+            .unwrap()
+    };
+    connect(&["a"; 2].map(context)).await.unwrap()
 }
 
 /// Messages of all sizes, a few of them large.

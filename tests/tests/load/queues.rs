@@ -3,9 +3,10 @@
 use std::net::{Ipv4Addr, UdpSocket};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
+use std::time::Duration;
 
 use softverbs_device::Operation;
-use softverbs_emulator::Fabric;
+use softverbs_emulator::{Fabric, Scenario, Simulation};
 
 use crate::nic::{DEPTH, Nic};
 use crate::process::alone;
@@ -65,6 +66,29 @@ fn ten_thousand_qps_cost_little_while_idle_and_all_work_at_once() {
         });
         println!("{} packets sent again", fabric.report().retransmits);
     });
+}
+
+#[test]
+fn work_that_waits_for_its_turn_among_many_qps_does_not_time_out() {
+    const SIZE: usize = 70 * 4096;
+    for reads in [true, false] {
+        let simulation = Simulation::new(Scenario::builtin("two-hosts").unwrap(), 0);
+        let [mut a, b] = ["a", "b"].map(|host| Nic::new(&simulation.host(host), vec![0; SIZE]));
+        // 8 tries take 0.5 ms, and a turn for each QP three times as long.
+        a.timeout = 4;
+        for _ in 0..64 {
+            let remote = b.at(0);
+            let operation = if reads {
+                Operation::Read { remote }
+            } else {
+                Operation::Write { remote, imm: None }
+            };
+            a.post(a.pair_with(&b)[0], operation, 0..SIZE);
+        }
+        simulation.advance(Duration::from_secs(1));
+        a.complete(64);
+        assert_eq!(simulation.report().retransmits, 0);
+    }
 }
 
 /// Each thread posts to its own QP, and takes whichever completions it finds.

@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use softverbs_emulator::{Fabric, FabricOptions};
 use softverbs_transport::TRANSPORTS;
 
-use crate::pipes::{connect, runtime, stream};
+use crate::pipes::{connect, demanding, runtime, stream};
 use crate::process::alone;
 use crate::usage::descriptors;
 
@@ -15,8 +15,28 @@ async fn from_nothing_to_messages(transport: &str) -> Result<(), Box<dyn Error>>
     let mut options = FabricOptions::default();
     options.name = Some(softverbs_tests::unique_name());
     let fabric = Fabric::open(options)?;
-    let hosts = [fabric.host(fabric.home())?, fabric.host(fabric.home())?];
-    Ok(stream(&connect(hosts, transport).await?, 7).await?)
+    let [dialer, acceptor] = [fabric.host(fabric.home())?, fabric.host(fabric.home())?];
+    let contexts = [
+        demanding(transport).build(dialer)?,
+        demanding(transport).build(acceptor)?,
+    ];
+    // A listener that cannot accept warns, and tries again.
+    let warning = async {
+        loop {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            if let Some(warning) = contexts[1]
+                .warnings()
+                .into_iter()
+                .find(|it| it.contains("cannot accept"))
+            {
+                return warning;
+            }
+        }
+    };
+    tokio::select! {
+        pipes = connect(&contexts) => Ok(stream(&pipes?, 7).await?),
+        warning = warning => Err(warning.into()),
+    }
 }
 
 #[test]
