@@ -127,7 +127,7 @@ impl Shared {
         ready: &mut impl FnMut(&mut Session) -> Option<T>,
         vigil: &mut Vigil,
     ) -> Poll<Option<T>> {
-        let (mut entered, mut steps) = (None, 0);
+        let (mut entered, mut steps, mut make_room) = (None, 0, false);
         loop {
             let state = &mut *self.lock();
             state.patience.learn(vigil);
@@ -150,6 +150,8 @@ impl Shared {
                 turn_is_over = now - *entered.get_or_insert(now) >= SLICE;
                 // A socket shows new bytes only after the runtime has had its turn.
                 turn_is_over |= !busy && !state.session.is_polled();
+                make_room = !busy && state.patience.shares_core;
+                turn_is_over |= make_room;
                 busy |= patient;
             }
             if !busy && self.settle(&mut state.session) {
@@ -165,7 +167,7 @@ impl Shared {
                 break;
             }
         }
-        vigil.give_way();
+        vigil.give_way(make_room);
         Poll::Ready(None)
     }
 }

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 const MOST: Duration = Duration::from_micros(500);
 /// The longest that it polls before other tasks, and other threads, get a turn.
 pub(super) const SLICE: Duration = Duration::from_micros(20);
+/// A yield that takes longer than this has let another thread run.
+const IDLE_YIELD: Duration = Duration::from_micros(3);
 /// For how long calls do not poll once the core has proved crowded. It grows while that goes on.
 const SHORTEST_BREAK: Duration = Duration::from_millis(2);
 const LONGEST_BREAK: Duration = Duration::from_secs(2);
@@ -22,6 +24,8 @@ pub(super) struct Patience {
     limit: Duration,
     /// The end and the length of the last break.
     last_break: Option<(Instant, Duration)>,
+    /// The last yield let another thread run. If that is the peer, polling only holds it up.
+    pub shares_core: bool,
 }
 
 /// One call's wait.
@@ -30,8 +34,8 @@ pub(super) struct Vigil {
     /// When the pipe last did anything.
     quiet_since: Option<Instant>,
     last_courtesy: Option<Instant>,
-    /// When it got the core back, after another thread had kept it for long.
-    crowded_out: Option<Instant>,
+    /// How long the yield that ended then took, until the pipe has learnt of it.
+    gave_way_for: Option<Duration>,
     pub slept: bool,
 }
 
@@ -47,7 +51,11 @@ impl Patience {
 
     /// Takes in what happened while the call was away.
     pub(super) fn learn(&mut self, vigil: &mut Vigil) {
-        if let Some(now) = vigil.crowded_out.take() {
+        let courtesy = vigil.last_courtesy.zip(vigil.gave_way_for.take());
+        if let Some((_, took)) = courtesy {
+            self.shares_core = took > IDLE_YIELD;
+        }
+        if let Some((now, _)) = courtesy.filter(|(_, took)| *took > MOST) {
             let length = match self.last_break {
                 Some((end, length)) if now < end + RELAPSE => (4 * length).min(LONGEST_BREAK),
                 _ => SHORTEST_BREAK,
@@ -69,23 +77,19 @@ impl Patience {
 
 impl Vigil {
     /// Lets the peer run, in case it shares this core.
-    pub(super) fn give_way(&mut self) {
+    pub(super) fn give_way(&mut self, at_once: bool) {
         let Some(quiet_since) = self.quiet_since else {
             return;
         };
         let before = Instant::now();
-        if before
-            - self
-                .last_courtesy
-                .map_or(quiet_since, |last| last.max(quiet_since))
-            < SLICE / 2
-        {
+        let since = self.last_courtesy.unwrap_or(quiet_since).max(quiet_since);
+        if !at_once && before - since < SLICE / 2 {
             return;
         }
         std::thread::yield_now();
         let after = Instant::now();
         self.last_courtesy = Some(after);
-        self.crowded_out = (after - before > MOST).then_some(after);
+        self.gave_way_for = Some(after - before);
     }
 }
 
@@ -95,7 +99,8 @@ mod tests {
 
     fn crowd_out(patience: &mut Patience, now: Instant) -> Instant {
         let mut vigil = Vigil {
-            crowded_out: Some(now),
+            last_courtesy: Some(now),
+            gave_way_for: Some(2 * MOST),
             ..Vigil::default()
         };
         patience.learn(&mut vigil);
@@ -109,7 +114,7 @@ mod tests {
     fn breaks_grow_only_while_the_core_stays_crowded() {
         let mut patience = Patience {
             limit: MOST,
-            last_break: None,
+            ..Patience::default()
         };
         let end = (0..10).fold(Instant::now(), |now, _| crowd_out(&mut patience, now));
         assert_eq!(crowd_out(&mut patience, end) - end, LONGEST_BREAK);
