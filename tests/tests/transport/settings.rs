@@ -108,7 +108,7 @@ fn impossible_settings_are_named() {
             &["SOFTVERBS_DEVICE", "nic0, nic1"],
         ),
         (plain().lanes(0), &["SOFTVERBS_LANES", "1 to 64"]),
-        (plain().qp_timeout(0), &["qp_timeout"]),
+        (plain().qp_timeout(0), &["SOFTVERBS_QP_TIMEOUT"]),
         (
             plain().socket_ifname("eth9"),
             &["SOFTVERBS_SOCKET_IFNAME", "eth9"],
