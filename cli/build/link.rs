@@ -13,6 +13,8 @@ use crate::{Result, run};
 
 const CORE: &str = "libsoftverbs.so";
 const NO_LIBRARY: &str = "libsoftverbs-no-library.so";
+/// In a folder of its own, which only a scenario with a GPU puts on the search path.
+const CUDA: &str = "cuda/libcuda.so.1";
 
 /// Version nodes, as a prefix and the numbers that follow it.
 type Nodes = &'static [(&'static str, RangeInclusive<u32>)];
@@ -90,6 +92,24 @@ pub(crate) fn all(archive: &Path, folder: &Path) -> Result<Vec<&'static str>> {
             "-nostdlib",
         ])
         .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("build/no_library.c")))?;
+    cuda(folder)?;
     let facades = FACADES.map(|(name, _)| name);
-    Ok([CORE, NO_LIBRARY].into_iter().chain(facades).collect())
+    Ok([CORE, NO_LIBRARY, CUDA]
+        .into_iter()
+        .chain(facades)
+        .collect())
+}
+
+fn cuda(folder: &Path) -> Result {
+    let (subfolder, name) = CUDA.split_once('/').unwrap_or_default();
+    let (core, folder) = (folder.join(CORE), folder.join(subfolder));
+    let source = crate::cuda::forwarders(&fs::read(&core)?, &env::var("CARGO_CFG_TARGET_ARCH")?);
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join("forwarders.s"), source)?;
+    let options = [
+        "forwarders.s",
+        "-nostdlib",
+        "-Wl,-z,defs,-z,now,-rpath,$ORIGIN/..",
+    ];
+    run(linker(&folder, name, None)?.args(options).arg(core))
 }

@@ -4,6 +4,7 @@
 //! a nested cargo builds `softverbs-dropin` as an archive, and the C compiler links that.
 
 mod archive;
+mod cuda;
 mod link;
 
 use std::error::Error;

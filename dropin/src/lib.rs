@@ -1,4 +1,4 @@
-//! The C faces of the softverbs emulator: libibverbs, librdmacm, and the parts of libc through
+//! The C faces of the softverbs emulator: libibverbs, librdmacm, libcuda, and the parts of libc through
 //! which programs look at their machine. They translate, and hold no protocol logic.
 //!
 //! This crate has no Rust API. The `softverbs` command links it into a shared library and
@@ -11,6 +11,7 @@ mod export;
 
 mod bell;
 mod boundary;
+mod cuda;
 mod fork;
 mod object;
 mod process;

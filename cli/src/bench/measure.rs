@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use hdrhistogram::Histogram;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use miette::IntoDiagnostic;
-use softverbs_transport::{Context, Message, Pipe, Result, Tensor};
+use softverbs_transport::{CUDA_CHANNELS, Context, Counters, Message, Pipe, Result, Tensor};
 
-use super::memory::TensorType;
+use super::memory::{self, TensorType};
 use super::output::Row;
 use super::pattern::Pattern;
 use super::size::Size;
@@ -29,7 +29,7 @@ pub(super) async fn measure(
 ) -> miette::Result<(Row, Option<String>)> {
     let progress = progress(size, args.round_trips);
     let retransmits = || machine.report().map(|report| report.retransmits);
-    let (failovers_before, retransmits_before) = (pipe.counters().failovers, retransmits());
+    let (before, retransmits_before) = (pipe.counters(), retransmits());
     let (tensors, payload) = (args.tensors as usize, args.payload_size.0 as usize);
     let mut rounds = Rounds {
         context,
@@ -37,6 +37,7 @@ pub(super) async fn measure(
         tensor_type: args.tensor_type,
         pattern: Pattern::new(size.0 as usize, tensors, payload, context.host().random()),
         previous: Vec::new(),
+        sent: Vec::new(),
         done: 0,
     };
 
@@ -61,7 +62,9 @@ pub(super) async fn measure(
     let row = Row {
         tensor_size: size,
         transport: path.transport.clone(),
-        channel: path.channel_for(size.0 as usize).to_owned(),
+        channel: gpu_channel(&before, &pipe.counters())
+            .unwrap_or(path.channel_for(size.0 as usize))
+            .to_owned(),
         emulated: machine.is_emulated(),
         one_way_us: one_way_ns(0.5) / 1e3,
         p99_us: one_way_ns(0.99) / 1e3,
@@ -70,7 +73,7 @@ pub(super) async fn measure(
             false => args.message_size(size) as f64 / one_way_ns(0.5),
         },
         verified: difference.is_none(),
-        failovers: pipe.counters().failovers - failovers_before,
+        failovers: pipe.counters().failovers - before.failovers,
         retransmits: retransmits.map(|(after, before)| after - before),
         round_trips: nanoseconds.len(),
         tensors: args.tensors,
@@ -80,6 +83,14 @@ pub(super) async fn measure(
     Ok((row, difference))
 }
 
+/// The channel that has brought the most to a GPU meanwhile, if any has.
+fn gpu_channel(before: &Counters, after: &Counters) -> Option<&'static str> {
+    let bytes = |counters: &Counters, name| counters.bytes_by_channel.get(name).map_or(0, |&n| n);
+    let brought = CUDA_CHANNELS.map(|name| (bytes(after, name) - bytes(before, name), name));
+    let (most, name) = brought.into_iter().max()?;
+    (most > 0).then_some(name)
+}
+
 struct Rounds<'a> {
     context: &'a Context,
     pipe: &'a Pipe,
@@ -87,6 +98,8 @@ struct Rounds<'a> {
     pattern: Pattern,
     /// The last echo, whose memory takes the next.
     previous: Vec<Tensor>,
+    /// The last message, whose memory the next may use again.
+    sent: Vec<Tensor>,
     done: u64,
 }
 
@@ -95,16 +108,22 @@ impl Rounds<'_> {
     async fn next(&mut self) -> Result<(Duration, Option<String>)> {
         let mut message = Message::new();
         message.payloads.extend(self.pattern.payload(self.done));
+        let mut sent = std::mem::take(&mut self.sent).into_iter();
         for bytes in self.pattern.tensors(self.done) {
-            message = message.tensor(self.tensor_type.tensor(self.context, bytes)?);
+            let tensor = self.tensor_type.tensor(self.context, bytes, sent.next());
+            message = message.tensor(tensor.await?);
         }
+        self.sent = message.tensors.clone();
 
         let started = Instant::now();
         self.pipe.send(message).await?;
         let echo = echo::receive(self.context, self.pipe, &mut self.previous).await?;
         let took = started.elapsed();
 
-        let difference = self.pattern.difference(self.done, &echo)?;
+        let difference = self.pattern.difference(
+            self.done,
+            &memory::on_host(self.context, echo.clone()).await?,
+        );
         self.previous = echo.tensors;
         self.done += 1;
         Ok((took, difference))

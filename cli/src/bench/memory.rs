@@ -1,9 +1,9 @@
 //! The memory that tensors are in. Nothing else in `bench` knows one kind from another.
 
-use std::borrow::Cow;
+use std::sync::OnceLock;
 
-use miette::bail;
-use softverbs_transport::{Buffer, Bytes, Context, Result, Tensor, TensorInfo};
+use softverbs_transport::cuda::{Memory, Stream};
+use softverbs_transport::{Buffer, Bytes, Context, Location, Message, Result, Tensor, TensorInfo};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -14,26 +14,56 @@ pub(super) enum TensorType {
 }
 
 impl TensorType {
-    /// Refuses memory that this build cannot use.
-    pub(super) fn check(self) -> miette::Result<()> {
+    /// Says why there is no such memory, before any other process is started or dialled.
+    pub(super) fn check(self, context: &Context) -> Result<()> {
         match self {
             Self::Cpu => Ok(()),
-            Self::Cuda => bail!("this build has no CUDA support; use --tensor-type cpu"),
+            Self::Cuda => stream(context).map(drop),
         }
     }
 
-    /// A tensor with these bytes. It is made outside the timed span.
-    pub(super) fn tensor(self, _context: &Context, bytes: Bytes) -> Result<Tensor> {
-        Ok(bytes.into())
+    /// A tensor with these bytes, in the memory of `previous` if that is a GPU's. It is made
+    /// outside the timed span.
+    pub(super) async fn tensor(
+        self,
+        context: &Context,
+        bytes: Bytes,
+        previous: Option<Tensor>,
+    ) -> Result<Tensor> {
+        if self == Self::Cpu {
+            return Ok(bytes.into());
+        }
+        let stream = stream(context)?;
+        let mut memory = on_gpu(stream, bytes.len(), previous)?;
+        stream.upload(&mut memory, &bytes).await?;
+        stream.tensor(memory)
     }
 }
 
-/// Memory to receive `wanted` into: that of `previous`, if it fits and the pipe has let go of it.
+/// The process's one stream, on its first GPU.
+fn stream(context: &Context) -> Result<&'static Stream> {
+    static STREAM: OnceLock<Result<Stream>> = OnceLock::new();
+    let made = STREAM.get_or_init(|| context.gpu(0)?.stream());
+    made.as_ref().map_err(Clone::clone)
+}
+
+fn on_gpu(stream: &Stream, len: usize, previous: Option<Tensor>) -> Result<Memory> {
+    let reused = previous.and_then(|tensor| tensor.try_into_cuda().ok());
+    let fitting = reused.filter(|memory| memory.len() == len);
+    fitting.map_or_else(|| stream.gpu().alloc(len), Ok)
+}
+
+/// Memory to receive `wanted` into, of the kind that it is in: that of `previous`, if it fits and
+/// the pipe has let go of it.
 pub(super) fn buffer(
-    _context: &Context,
+    context: &Context,
     wanted: &TensorInfo,
     previous: Option<Tensor>,
 ) -> Result<Buffer> {
+    if wanted.location != Location::Cpu {
+        let stream = stream(context)?;
+        return stream.buffer(on_gpu(stream, wanted.len, previous)?);
+    }
     let fitting = previous.filter(|tensor| tensor.len() == wanted.len);
     match fitting.and_then(|tensor| tensor.into_bytes()?.try_into_mut().ok()) {
         Some(bytes) => Ok(bytes.into()),
@@ -41,7 +71,12 @@ pub(super) fn buffer(
     }
 }
 
-/// A received tensor's bytes, where they can be compared. They are read outside the timed span.
-pub(super) fn contents(tensor: &Tensor) -> Result<Cow<'_, [u8]>> {
-    Ok(Cow::Borrowed(tensor.bytes().map_or(&[], |bytes| bytes)))
+/// A message with its tensors where they can be compared. They are read outside the timed span.
+pub(super) async fn on_host(context: &Context, mut message: Message) -> Result<Message> {
+    for tensor in &mut message.tensors {
+        if let Some(memory) = tensor.cuda() {
+            *tensor = stream(context)?.download(memory).await?.into();
+        }
+    }
+    Ok(message)
 }

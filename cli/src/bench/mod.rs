@@ -30,6 +30,7 @@ pub(crate) fn main(args: Args) -> miette::Result<ExitCode> {
     };
     let context = args.context(&machine)?;
     Ok(work(async {
+        args.tensor_type.check(&context).into_diagnostic()?;
         let outcome = match (&args.listen, &args.connect) {
             (Some(address), _) => listen(&context, address).await,
             (_, Some(address)) => connect(&args, &machine, &context, address).await,

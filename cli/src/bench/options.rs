@@ -2,7 +2,7 @@
 
 use clap::builder::PossibleValuesParser;
 use miette::{IntoDiagnostic, ensure};
-use softverbs_transport::{CHANNELS, Context, Limits, TRANSPORTS};
+use softverbs_transport::{CHANNELS, CUDA_CHANNELS, Context, Limits, TRANSPORTS};
 
 use super::memory::TensorType;
 use super::size::Size;
@@ -13,6 +13,7 @@ const EXAMPLES: &str = "\
 Examples:
   softverbs bench --scenario lossy                  over emulated RDMA that loses packets
   softverbs bench --transport shm --tensor-size 8,1MiB --json
+  softverbs bench --scenario gpu --tensor-type cuda between emulated GPUs
   softverbs bench --listen 0.0.0.0:7000             on one machine
   softverbs bench --connect node1:7000              on another
 
@@ -34,7 +35,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(TRANSPORTS))]
     pub(super) transport: Option<String>,
     /// Demand this channel for tensors, with no fallback [default: the best that works]
-    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(CHANNELS))]
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(CHANNELS.into_iter().chain(CUDA_CHANNELS)))]
     pub(super) channel: Option<String>,
     /// The sizes to measure, each in bytes or with a unit such as KiB, MiB or GiB
     #[arg(long, value_name = "SIZES", value_delimiter = ',')]
@@ -99,7 +100,16 @@ impl Args {
             "{copies} copies of a message of {largest} do not fit in this machine's {} MiB; {remedy}",
             memory >> 20
         );
-        self.tensor_type.check()
+        let for_gpus = self
+            .channel
+            .as_deref()
+            .filter(|name| CUDA_CHANNELS.contains(name));
+        ensure!(
+            for_gpus.is_none() || self.tensor_type == TensorType::Cuda || self.listen.is_some(),
+            "{} carries only a GPU's tensors; add --tensor-type cuda",
+            for_gpus.unwrap_or_default()
+        );
+        Ok(())
     }
 
     pub(super) fn context(&self, machine: &Machine) -> miette::Result<Context> {

@@ -10,7 +10,7 @@ use super::memory::TensorType;
 use super::size::Size;
 use crate::machine::Machine;
 
-const COLUMNS: &str = "   tensor  path              round trips  one way, µs      p99, µs     GB/s  \
+const COLUMNS: &str = "   tensor  path               round trips  one way, µs      p99, µs     GB/s  \
                        retransmits  failovers  verified\n";
 
 /// What was measured at one size. The fields are those of `--json`.
@@ -78,7 +78,7 @@ impl Output {
             return self.write(&(serde_json::to_string(row).into_diagnostic()? + "\n"));
         }
         self.write(&format!(
-            "{:>9}  {:<16}  {:>11}  {:>11.2}  {:>11.2}  {:>7.3}  {:>11}  {:>9}  {:>8}\n",
+            "{:>9}  {:<17}  {:>11}  {:>11.2}  {:>11.2}  {:>7.3}  {:>11}  {:>9}  {:>8}\n",
             row.tensor_size,
             format!("{} + {}", row.transport, row.channel),
             row.round_trips,

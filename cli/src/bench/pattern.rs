@@ -1,8 +1,6 @@
 //! The bytes that are sent, and the check of those that come back.
 
-use softverbs_transport::{Bytes, Message, Result};
-
-use super::memory;
+use softverbs_transport::{Bytes, Message};
 
 /// How far the window moves in each round: a cache line, so that its alignment stays the same.
 const STEP: usize = 64;
@@ -60,22 +58,22 @@ impl Pattern {
     }
 
     /// The first way in which `echo` is not this round's message.
-    pub(super) fn difference(&self, round: u64, echo: &Message) -> Result<Option<String>> {
+    pub(super) fn difference(&self, round: u64, echo: &Message) -> Option<String> {
         if echo.tensors.len() != self.tensors {
             let (got, sent) = (echo.tensors.len(), self.tensors);
-            return Ok(Some(format!("it has {got} tensor(s), not {sent}")));
+            return Some(format!("it has {got} tensor(s), not {sent}"));
         }
         if echo.payloads != self.payload(round).as_slice() {
-            return Ok(Some("its payload differs".into()));
+            return Some("its payload differs".into());
         }
         for (index, (sent, got)) in self.tensors(round).zip(&echo.tensors).enumerate() {
-            let got = memory::contents(got)?;
+            let got = got.bytes().map_or(&[][..], |bytes| bytes);
             if *sent != *got {
-                let same = sent.iter().zip(&*got).take_while(|(a, b)| a == b).count();
-                return Ok(Some(format!("tensor {index} differs from byte {same} on")));
+                let same = sent.iter().zip(got).take_while(|(a, b)| a == b).count();
+                return Some(format!("tensor {index} differs from byte {same} on"));
             }
         }
-        Ok(None)
+        None
     }
 }
 

@@ -13,14 +13,14 @@ fn message(pattern: &Pattern, round: u64) -> Message {
 fn any_single_byte_left_from_the_round_before_is_found() {
     let pattern = Pattern::new(300, 2, 0, 1);
     let stale = pattern.tensors(6).nth(1).unwrap();
-    assert_eq!(pattern.difference(7, &message(&pattern, 7)).unwrap(), None);
+    assert_eq!(pattern.difference(7, &message(&pattern, 7)), None);
     for at in 0..300 {
         let mut echo = message(&pattern, 7);
         let mut bytes = echo.tensors[1].bytes().unwrap().to_vec();
         bytes[at] = stale[at];
         echo.tensors[1] = bytes.into();
         let expected = format!("tensor 1 differs from byte {at} on");
-        assert_eq!(pattern.difference(7, &echo).unwrap(), Some(expected));
+        assert_eq!(pattern.difference(7, &echo), Some(expected));
     }
 }
 
@@ -37,6 +37,6 @@ fn swapped_missing_and_short_parts_are_found() {
     for mistake in mistakes {
         let mut echo = message(&pattern, 250);
         mistake(&mut echo);
-        assert!(pattern.difference(250, &echo).unwrap().is_some());
+        assert!(pattern.difference(250, &echo).is_some());
     }
 }

@@ -13,12 +13,14 @@ use std::time::{Duration, SystemTime};
 use miette::miette;
 use rustix::fs::StatVfsMountFlags;
 use rustix::process::geteuid;
+use softverbs_device::fiction::Fiction;
 
 // `FILES`, as names and contents, and their `HASH`.
 include!(concat!(env!("OUT_DIR"), "/libraries.rs"));
 
 const CORE: &str = "libsoftverbs.so";
 const NO_LIBRARY: &str = "libsoftverbs-no-library.so";
+const CUDA: &str = "cuda/libcuda.so.1";
 
 /// Names the folder of the enclosing run's libraries, which a nested run replaces.
 const FOLDER_VARIABLE: &str = "SOFTVERBS_LIBRARIES";
@@ -34,7 +36,7 @@ pub(super) struct Libraries {
 
 fn facades() -> impl Iterator<Item = &'static str> {
     let names = FILES.iter().map(|(name, _)| *name);
-    names.filter(|name| ![CORE, NO_LIBRARY].contains(name))
+    names.filter(|name| ![CORE, NO_LIBRARY, CUDA].contains(name))
 }
 
 impl Libraries {
@@ -75,6 +77,7 @@ impl Libraries {
             }
         };
         in_use.set_modified(SystemTime::now())?;
+        fs::create_dir_all(folder.join("cuda"))?;
         for (name, contents) in FILES {
             let path = folder.join(name);
             // Runs that start together each rename a whole copy into place.
@@ -84,8 +87,8 @@ impl Libraries {
                 draft.persist(path)?;
             }
         }
-        for name in facades() {
-            let _ = symlink(name, folder.join(name.trim_end_matches(".1")));
+        for name in facades().chain([CUDA]) {
+            let _ = symlink(folder.join(name), folder.join(name.trim_end_matches(".1")));
         }
         if is_new {
             remove_unused(&versions);
@@ -97,9 +100,14 @@ impl Libraries {
     }
 
     /// Has `command` load them. On a host without libibverbs, it hides the system's instead.
-    pub(super) fn inject(&self, command: &mut Command, has_library: bool) {
+    /// Unless the scenario has a GPU, the machine's own libcuda is left alone.
+    pub(super) fn inject(&self, command: &mut Command, fiction: Option<&Fiction>) {
         let (mut preloaded, mut searched, mut auditors) = (vec![CORE], Vec::new(), Vec::new());
-        if has_library {
+        if fiction.is_some_and(Fiction::has_gpus) {
+            preloaded.push(CUDA);
+            searched.push(self.folder.join("cuda"));
+        }
+        if fiction.is_none_or(|fiction| fiction.machine().has_library) {
             // Preloading beats a program's run path. The search path is for a script that sets
             // LD_PRELOAD for its own ends.
             preloaded.extend(facades());

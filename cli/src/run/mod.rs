@@ -63,7 +63,7 @@ pub(crate) fn main(args: Args) -> miette::Result<ExitCode> {
     let environment = fabric.environment();
     let mut command = Command::new(program);
     command.args(&args.command[1..]);
-    libraries.inject(&mut command, has_library(&environment));
+    libraries.inject(&mut command, scenario_facts(&environment).as_ref());
     command.envs(environment);
     if let Some(obstacle) = program::obstacle(program) {
         say(format_args!(
@@ -97,12 +97,11 @@ fn say(message: std::fmt::Arguments<'_>) {
     let _ = writeln!(io::stderr(), "softverbs: {message}");
 }
 
-fn has_library(environment: &[(&str, OsString)]) -> bool {
+fn scenario_facts(environment: &[(&str, OsString)]) -> Option<Fiction> {
     let found = environment
         .iter()
         .find(|(name, _)| *name == fiction::VARIABLE);
-    let fiction = found.and_then(|(_, json)| serde_json::from_slice(json.as_encoded_bytes()).ok());
-    fiction.is_none_or(|fiction: Fiction| fiction.machine().has_library)
+    found.and_then(|(_, json)| serde_json::from_slice(json.as_encoded_bytes()).ok())
 }
 
 fn exit_code(name: &impl std::fmt::Display, status: ExitStatus) -> u8 {

@@ -20,8 +20,7 @@ export!("IBVERBS_1.13" => status: ibv_unimport_dm);
 // Enhanced connection establishment.
 export!("IBVERBS_1.10" => status: ibv_query_ece ibv_set_ece);
 
-// dma-buf and DMA handles.
-export!("IBVERBS_1.12" => no_object: ibv_reg_dmabuf_mr);
+// DMA handles, and a dma-buf of the NIC's own memory.
 export!("IBVERBS_1.15" => no_object: ibv_alloc_dmah);
 export!("IBVERBS_1.15" => status: ibv_dealloc_dmah);
 export!("IBVERBS_1.16" => minus_one: ibv_dm_export_dmabuf_fd);

@@ -15,6 +15,7 @@ use crate::process::{refuse, required};
 export!("IBVERBS_1.1": ibv_alloc_pd, ibv_dealloc_pd, ibv_reg_mr, ibv_rereg_mr, ibv_dereg_mr);
 export!("IBVERBS_1.7": ibv_reg_mr_iova);
 export!("IBVERBS_1.8" => ibv_reg_mr_iova: ibv_reg_mr_iova2);
+export!("IBVERBS_1.12": ibv_reg_dmabuf_mr);
 export!("IBVERBS_1.15": ibv_reg_mr_ex);
 
 // Nothing is pinned, so a fork needs no preparation.
@@ -125,6 +126,29 @@ extern "C" fn ibv_reg_mr_iova(
         // SAFETY: a C caller makes the same promises.
         let region = unsafe { device.reg_mr(domain.pd, span, rights(access)) }?;
         Ok(wrap_region(domain, region, addr, length))
+    })
+}
+
+extern "C" fn ibv_reg_dmabuf_mr(
+    domain: Handle<Domain>,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    fd: c_int,
+    access: u32,
+) -> *mut ibv_mr {
+    const CALL: &str = "ibv_reg_dmabuf_mr";
+    boundary::pointer(|| {
+        let domain = domain.get(CALL)?;
+        let span = Span {
+            addr: offset,
+            length: length as u64,
+            iova,
+        };
+        let device = domain.context.device(CALL)?;
+        // SAFETY: a C caller makes the same promises.
+        let region = unsafe { device.reg_dmabuf_mr(domain.pd, fd, span, rights(access)) }?;
+        Ok(wrap_region(domain, region, offset as *mut c_void, length))
     })
 }
 

@@ -1,0 +1,106 @@
+//! A stand-in for libcuda: the driver API's memory, streams and events, over the emulated GPUs.
+//!
+//! This library is in every program that `softverbs run` starts, and must not hide a real driver.
+//! So each function is exported as `softverbs_NAME`, and gets its own name only from the
+//! `libcuda.so.1` that a scenario with a GPU brings.
+
+macro_rules! export_cuda {
+    ($($name:ident)+) => {
+        $(export!(@one unversioned, concat!("softverbs_", stringify!($name)), $name);)+
+    };
+    ($target:path: $($name:ident)+) => {
+        $(export!(@one unversioned, concat!("softverbs_", stringify!($name)), $target);)+
+    };
+}
+
+#[allow(non_snake_case, reason = "CUDA's names")]
+mod context;
+#[allow(non_snake_case, reason = "CUDA's names")]
+mod device;
+#[allow(non_snake_case, reason = "CUDA's names")]
+mod memory;
+mod refused;
+#[allow(non_snake_case, reason = "CUDA's names")]
+mod stream;
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use context::Context;
+use parking_lot::Mutex;
+use softverbs_device::gpu::{self, Code, Info};
+use softverbs_emulator::{EmulatedHost, FindingKind};
+
+use crate::boundary::{self, Out};
+use crate::fork::PerProcess;
+
+/// A `CUresult`.
+type Status = u32;
+type Answer<T = ()> = Result<T, Refusal>;
+
+/// A failed call, as much of it as C gets to see.
+struct Refusal(Code);
+
+impl From<gpu::Error> for Refusal {
+    fn from(error: gpu::Error) -> Self {
+        Self(error.code())
+    }
+}
+
+/// What `cuInit` sets up.
+struct Driver {
+    host: &'static EmulatedHost,
+    gpus: Vec<(Info, OnceLock<Context>)>,
+    /// Each stream's GPU, and whether it takes turns with the default stream.
+    streams: Mutex<BTreeMap<u64, (u32, bool)>>,
+}
+
+static DRIVER: PerProcess<Driver> = PerProcess::new();
+
+thread_local! {
+    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Fails a call that never reaches the emulator, and records why.
+#[cold]
+fn refuse<T>(call: &str, code: Code, cause: &str) -> Answer<T> {
+    crate::process::note(
+        FindingKind::CallRefused,
+        format!("{call} failed with {code}: {cause}"),
+    );
+    Err(Refusal(code))
+}
+
+fn guard(body: impl FnOnce() -> Answer) -> Status {
+    let answer = boundary::guard(|| Ok(body())).unwrap_or(Err(Refusal(Code::UNKNOWN)));
+    answer.map_or_else(|Refusal(code)| code.0, |()| 0)
+}
+
+/// Runs a call that needs `cuInit` to have succeeded.
+fn enter(call: &str, body: impl FnOnce(&'static Driver) -> Answer) -> Status {
+    guard(|| match DRIVER.get() {
+        _ if IN_CALLBACK.get() => refuse(call, Code::NOT_PERMITTED, "a stream's callback made it"),
+        Some(driver) => body(driver),
+        None => refuse(
+            call,
+            Code::NOT_INITIALIZED,
+            "this process has not called cuInit",
+        ),
+    })
+}
+
+/// The same, for a call that gives one value.
+fn give<T>(call: &str, out: Out<'_, T>, body: impl FnOnce(&'static Driver) -> Answer<T>) -> Status {
+    enter(call, |driver| match out {
+        Some(out) => body(driver).map(|value| _ = out.write(value)),
+        None => refuse(call, Code::INVALID_VALUE, "a required argument is NULL"),
+    })
+}
+
+/// Fills a place that the caller may have left out.
+fn offer<T>(out: Out<'_, T>, value: T) {
+    if let Some(out) = out {
+        out.write(value);
+    }
+}

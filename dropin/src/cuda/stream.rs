@@ -1,0 +1,268 @@
+//! Streams, events and callbacks.
+//!
+//! The emulator checks every handle, so no `unsafe` call of it here can go wrong.
+
+use std::ffi::c_void;
+use std::sync::mpsc::{Sender, channel};
+
+use softverbs_device::gpu::{self, Code, Event, Gpu, Stream};
+use softverbs_emulator::face::quietly;
+
+use super::context::{Context, handle_of};
+use super::{Answer, Driver, IN_CALLBACK, Refusal, Status, enter, give, refuse};
+use crate::boundary::Out;
+use crate::fork::PerProcess;
+
+export_cuda!(cuStreamCreate cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamQuery);
+export_cuda!(cuStreamSynchronize cuStreamWaitEvent cuStreamAddCallback cuLaunchHostFunc);
+export_cuda!(cuEventCreate cuEventRecord cuEventQuery cuEventSynchronize cuEventDestroy_v2);
+
+const NON_BLOCKING: u32 = 1;
+const INTERPROCESS: u32 = 4;
+/// NULL, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD` are all the default stream.
+const LAST_DEFAULT_STREAM: u64 = 2;
+
+impl Context {
+    /// Blocks until a stream's present work is over.
+    pub(super) fn finish(&self, stream: Stream) -> Answer {
+        let (done, outcome) = channel();
+        quietly(|| {
+            self.gpu
+                .call_on_host(stream, move |outcome, _| _ = done.send(outcome))
+        })?;
+        Ok(outcome.recv().map_err(|_| Refusal(Code::DEINITIALIZED))??)
+    }
+
+    /// Blocks until all that `follow` has a new stream wait for is over.
+    fn finish_after(&self, follow: impl FnOnce(Stream) -> gpu::Result<()>) -> Answer {
+        let stream = quietly(|| self.gpu.create_stream())?;
+        let followed = follow(stream).map_err(Refusal::from);
+        let finished = followed.and_then(|()| self.finish(stream));
+        // SAFETY: it was made above.
+        quietly(|| unsafe { self.gpu.destroy_stream(stream) })?;
+        finished
+    }
+}
+
+impl Driver {
+    /// Has `stream` wait for the context's other streams, or only for those that block.
+    fn follow_others(&self, context: &Context, stream: Stream, only_blocking: bool) {
+        let streams = self.streams.lock().clone().into_iter();
+        let others = streams
+            .filter(|(_, (gpu, blocks))| *gpu == context.ordinal() && (*blocks || !only_blocking));
+        // One that another thread has just destroyed needs no waiting for.
+        others
+            .for_each(|(other, _)| _ = quietly(|| context.gpu.wait_stream(stream, Stream(other))));
+    }
+
+    /// Blocks until all of a context's work is over.
+    pub(super) fn drain(&self, context: &Context) -> Answer {
+        context.finish_after(|stream| {
+            self.follow_others(context, stream, false);
+            quietly(|| context.gpu.wait_stream(stream, context.default_stream))
+        })
+    }
+
+    /// A stream's context, and whether the stream is one that blocks.
+    fn find(&self, call: &str, stream: u64) -> Answer<(&Context, Stream, bool)> {
+        if stream <= LAST_DEFAULT_STREAM {
+            let context = self.current(call)?;
+            return Ok((context, context.default_stream, false));
+        }
+        let known = self.streams.lock().get(&stream).copied();
+        match known {
+            Some((gpu, blocks)) => {
+                Ok((self.context(call, handle_of(gpu))?, Stream(stream), blocks))
+            }
+            None => refuse(
+                call,
+                Code::INVALID_HANDLE,
+                "the stream was destroyed, or never made",
+            ),
+        }
+    }
+
+    /// A stream to add work to. The default one and those that block wait for each other.
+    pub(super) fn stream(&self, call: &str, handle: u64) -> Answer<(&Context, Stream)> {
+        let (context, stream, blocks) = self.find(call, handle)?;
+        if stream == context.default_stream {
+            self.follow_others(context, stream, true);
+        } else if blocks {
+            quietly(|| context.gpu.wait_stream(stream, context.default_stream))?;
+        }
+        Ok((context, stream))
+    }
+}
+
+fn readiness(is_ready: bool) -> Answer {
+    is_ready.then_some(()).ok_or(Refusal(Code::NOT_READY))
+}
+
+extern "C" fn cuStreamCreate(stream: Out<'_, u64>, flags: u32) -> Status {
+    const CALL: &str = "cuStreamCreate";
+    give(CALL, stream, |driver| {
+        let context = driver.current(CALL)?;
+        let Stream(handle) = context.gpu.create_stream()?;
+        driver
+            .streams
+            .lock()
+            .insert(handle, (context.ordinal(), flags & NON_BLOCKING == 0));
+        Ok(handle)
+    })
+}
+
+extern "C" fn cuStreamCreateWithPriority(stream: Out<'_, u64>, flags: u32, _: i32) -> Status {
+    cuStreamCreate(stream, flags)
+}
+
+extern "C" fn cuStreamDestroy_v2(stream: u64) -> Status {
+    const CALL: &str = "cuStreamDestroy";
+    enter(CALL, |driver| {
+        // SAFETY: the emulator checks the handle.
+        unsafe {
+            driver
+                .find(CALL, stream)?
+                .0
+                .gpu
+                .destroy_stream(Stream(stream))
+        }?;
+        driver.streams.lock().remove(&stream);
+        Ok(())
+    })
+}
+
+extern "C" fn cuStreamQuery(stream: u64) -> Status {
+    const CALL: &str = "cuStreamQuery";
+    enter(CALL, |driver| {
+        let (context, stream, _) = driver.find(CALL, stream)?;
+        readiness(context.gpu.is_idle(stream)?)
+    })
+}
+
+extern "C" fn cuStreamSynchronize(stream: u64) -> Status {
+    const CALL: &str = "cuStreamSynchronize";
+    enter(CALL, |driver| {
+        driver
+            .stream(CALL, stream)
+            .and_then(|(context, stream)| context.finish(stream))
+    })
+}
+
+extern "C" fn cuStreamWaitEvent(stream: u64, event: u64, _flags: u32) -> Status {
+    const CALL: &str = "cuStreamWaitEvent";
+    enter(CALL, |driver| {
+        let (context, stream) = driver.stream(CALL, stream)?;
+        // SAFETY: the emulator checks the handles.
+        Ok(unsafe { context.gpu.wait_event(stream, Event(event)) }?)
+    })
+}
+
+/// Runs the program's function on a thread of ours, as the driver does. The thread that happens to
+/// drive the emulator may hold the program's locks.
+fn call_back(
+    call: &str,
+    stream: u64,
+    function: Option<impl FnOnce(Status) + Send + 'static>,
+) -> Status {
+    type Job = Box<dyn FnOnce() + Send>;
+    static CALLER: PerProcess<Option<Sender<Job>>> = PerProcess::new();
+    let start = || {
+        let (sender, jobs) = channel::<Job>();
+        let thread = std::thread::Builder::new().name("softverbs-cuda".into());
+        let started = thread.spawn(move || {
+            IN_CALLBACK.set(true);
+            jobs.into_iter().for_each(|job| job());
+        });
+        started.ok().map(|_| sender)
+    };
+    enter(call, |driver| {
+        let Some(function) = function else {
+            return refuse(call, Code::INVALID_VALUE, "the function is NULL");
+        };
+        let Some(caller) = CALLER.get_or_init(start) else {
+            return refuse(call, Code::OPERATING_SYSTEM, "no thread can be started");
+        };
+        let (context, stream) = driver.stream(call, stream)?;
+        Ok(context.gpu.call_on_host(stream, move |outcome, turn| {
+            _ = caller.send(Box::new(move || {
+                function(outcome.map_or_else(|error| error.code().0, |()| 0));
+                drop(turn);
+            }));
+        })?)
+    })
+}
+
+type Callback = extern "C" fn(u64, Status, *mut c_void);
+
+extern "C" fn cuStreamAddCallback(
+    stream: u64,
+    callback: Option<Callback>,
+    data: usize,
+    _flags: u32,
+) -> Status {
+    let bind = |callback: Callback| move |status| callback(stream, status, data as *mut c_void);
+    call_back("cuStreamAddCallback", stream, callback.map(bind))
+}
+
+extern "C" fn cuLaunchHostFunc(
+    stream: u64,
+    function: Option<extern "C" fn(usize)>,
+    data: usize,
+) -> Status {
+    let bind = |function: extern "C" fn(usize)| {
+        move |status| {
+            if status == 0 {
+                function(data)
+            }
+        }
+    };
+    call_back("cuLaunchHostFunc", stream, function.map(bind))
+}
+
+extern "C" fn cuEventCreate(event: Out<'_, u64>, flags: u32) -> Status {
+    const CALL: &str = "cuEventCreate";
+    give(CALL, event, |driver| match flags & INTERPROCESS {
+        0 => Ok(driver.current(CALL)?.gpu.create_event()?.0),
+        _ => refuse(
+            CALL,
+            Code::NOT_SUPPORTED,
+            "the emulated GPU has no interprocess events",
+        ),
+    })
+}
+
+extern "C" fn cuEventRecord(event: u64, stream: u64) -> Status {
+    const CALL: &str = "cuEventRecord";
+    enter(CALL, |driver| {
+        let (context, stream) = driver.stream(CALL, stream)?;
+        // SAFETY: the emulator checks the handles.
+        Ok(unsafe { context.gpu.record_event(Event(event), stream) }?)
+    })
+}
+
+extern "C" fn cuEventQuery(event: u64) -> Status {
+    const CALL: &str = "cuEventQuery";
+    // SAFETY: the emulator checks the handle.
+    enter(CALL, |driver| {
+        readiness(unsafe { driver.any(CALL)?.gpu.query_event(Event(event)) }?)
+    })
+}
+
+extern "C" fn cuEventSynchronize(event: u64) -> Status {
+    const CALL: &str = "cuEventSynchronize";
+    enter(CALL, |driver| {
+        let context = driver.any(CALL)?;
+        // SAFETY: the emulator checks the handles.
+        context.finish_after(|stream| {
+            quietly(|| unsafe { context.gpu.wait_event(stream, Event(event)) })
+        })
+    })
+}
+
+extern "C" fn cuEventDestroy_v2(event: u64) -> Status {
+    const CALL: &str = "cuEventDestroy";
+    // SAFETY: the emulator checks the handle.
+    enter(CALL, |driver| {
+        Ok(unsafe { driver.any(CALL)?.gpu.destroy_event(Event(event)) }?)
+    })
+}

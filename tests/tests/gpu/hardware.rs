@@ -1,0 +1,116 @@
+//! The suite through cudarc, on whichever libcuda the process finds: a real one, or the stand-in.
+//!
+//! Each test starts itself a second time, as the process that echoes.
+
+use std::process::Command;
+use std::time::Duration;
+
+use cudarc::driver::{CudaContext, CudaSlice};
+use softverbs_transport::cuda::{Memory, Stream};
+use softverbs_transport::{Context, Host, Message, SystemHost};
+
+use crate::ends::{End, Way, connect};
+use crate::simulated::converse;
+use crate::suite::assert_used;
+
+/// Set for the process that echoes, to the address of the one that checks.
+const PEER_VARIABLE: &str = "SOFTVERBS_TEST_GPU_PEER";
+
+fn block_on(test: impl Future<Output = ()>) {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
+    runtime
+        .block_on(async { tokio::time::timeout(Duration::from_secs(300), test).await })
+        .expect("it hangs");
+}
+
+fn run(way: Way, case: impl AsyncFn(&mut End)) {
+    let context = way.settings().build(SystemHost::detect()).unwrap();
+    let last = SystemHost::detect().gpus().unwrap().len() as u32 - 1;
+    block_on(async {
+        if way == Way::IpcInOneProcess {
+            let pair = connect(context.clone(), context, "127.0.0.1:0").await;
+            return converse(pair, &case)
+                .await
+                .iter()
+                .for_each(|end| assert_used(end, way));
+        }
+        if let Ok(address) = std::env::var(PEER_VARIABLE) {
+            let pipe = context.connect(address).await.unwrap();
+            return assert_used(&End::new(context, pipe, last).echo().await, way);
+        }
+        let listener = context.listen("127.0.0.1:0").await.unwrap();
+        let mut peer = Command::new(std::env::current_exe().unwrap());
+        peer.args([
+            "--ignored",
+            "--exact",
+            std::thread::current().name().unwrap(),
+        ]);
+        peer.env(PEER_VARIABLE, listener.address().to_string());
+        let peer = tokio::task::spawn_blocking(move || softverbs_tests::output_of(&mut peer));
+        let checking = async {
+            let mut end = End::new(context.clone(), listener.accept().await.unwrap(), 0);
+            case(&mut end).await;
+            end.pipe.close().await.unwrap();
+            assert_used(&end, way);
+        };
+        tokio::join!(checking, async { peer.await.unwrap() });
+    });
+}
+
+suite!(
+    #[ignore = "needs an NVIDIA GPU, and for gdr a NIC"]
+    crate::hardware::run
+);
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cudarc_slices_and_streams_are_taken_without_a_copy() {
+    block_on(async {
+        let cuda = CudaContext::new(0).unwrap();
+        let context = Context::new(SystemHost::detect()).unwrap();
+        let (ours, theirs) = connect(context.clone(), context, "127.0.0.1:0").await;
+        let numbers = Vec::from_iter((0..50_000).map(|number| number as f32));
+        for own in [cuda.default_stream(), cuda.new_stream().unwrap()] {
+            let stream = Stream::from_cudarc(&ours.gpu, cuda.new_stream().unwrap()).unwrap();
+            let (staging, mut slice) = (
+                own.clone_htod(&numbers).unwrap(),
+                own.alloc_zeros::<f32>(numbers.len()).unwrap(),
+            );
+            // Queued on another stream than the one that the tensor is made on.
+            (0..20).for_each(|_| own.memset_zeros(&mut slice).unwrap());
+            own.memcpy_dtod(&staging, &mut slice).unwrap();
+            let tensor = stream
+                .tensor(Memory::from_cudarc(&stream, slice).unwrap())
+                .unwrap();
+            ours.pipe.send(Message::new().tensor(tensor)).await.unwrap();
+
+            let room = Memory::from_cudarc(&stream, own.alloc_zeros::<f32>(numbers.len()).unwrap())
+                .unwrap();
+            let (address, buffer) = (room.address(), stream.buffer(room).unwrap());
+            let incoming = theirs.pipe.recv_descriptor().await.unwrap();
+            let tensor = incoming
+                .read_into([buffer])
+                .await
+                .unwrap()
+                .tensors
+                .remove(0);
+            let memory = tensor.try_into_cuda().unwrap();
+            assert_eq!(memory.address(), address);
+            let memory = memory.into_owner::<CudaSlice<u8>>().await.unwrap_err();
+            let slice: CudaSlice<f32> = memory.into_owner().await.unwrap();
+            assert!(own.clone_dtoh(&slice).unwrap() == numbers);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_threads_current_context_is_left_alone() {
+    let current = || cudarc::driver::result::ctx::get_current().unwrap();
+    let gpu = Context::new(SystemHost::detect()).unwrap().gpu(0).unwrap();
+    gpu.stream().unwrap().tensor(gpu.alloc(1).unwrap()).unwrap();
+    assert_eq!(current(), None);
+}
