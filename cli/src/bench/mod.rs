@@ -17,7 +17,7 @@ use softverbs_transport::{Context, Pipe};
 use crate::machine::{Machine, say, work};
 pub(crate) use options::Args;
 use output::Output;
-use second_end::SecondEnd;
+pub(crate) use second_end::SecondEnd;
 
 pub(crate) fn main(args: Args) -> miette::Result<ExitCode> {
     if let Some(is_direct) = args.second_end {

@@ -13,19 +13,24 @@ use miette::{IntoDiagnostic, ensure, miette};
 use super::{Args, echo};
 use crate::machine::{Machine, work};
 
-pub(super) struct SecondEnd {
+pub(crate) struct SecondEnd {
     pub address: String,
     process: Child,
 }
 
 impl SecondEnd {
     pub(super) fn start(args: &Args, machine: &Machine) -> miette::Result<Self> {
+        let transport = args.transport.iter().flat_map(|it| ["--transport", it]);
+        let channel = args.channel.iter().flat_map(|it| ["--channel", it]);
+        Self::with_options(&Vec::from_iter(transport.chain(channel)), machine)
+    }
+
+    /// Starts it with these options of `bench`.
+    pub(crate) fn with_options(options: &[&str], machine: &Machine) -> miette::Result<Self> {
         let failed = |error| miette!("cannot start the second process: {error}");
         let mut command = Command::new(env::current_exe().map_err(failed)?);
         command.args(["bench", "--second-end", &machine.is_direct().to_string()]);
-        command.args(args.transport.iter().flat_map(|it| ["--transport", it]));
-        command.args(args.channel.iter().flat_map(|it| ["--channel", it]));
-        command.envs(machine.environment());
+        command.args(options).envs(machine.environment());
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut second = Self {
             address: String::new(),

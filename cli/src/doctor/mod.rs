@@ -1,5 +1,6 @@
 //! `softverbs doctor`: why RDMA does not work, and what to do about it.
 
+mod gpu;
 mod text;
 
 use std::process::ExitCode;
@@ -65,7 +66,7 @@ pub(crate) fn main(args: Args) -> miette::Result<ExitCode> {
             (Some(launch), ..) => doctor.cluster(launch, args.timeout).await?,
             (_, Some(address), _) => doctor.listen(address).await?,
             (_, _, Some(address)) => doctor.connect(address).await?,
-            _ => doctor.machine().await?,
+            _ => doctor.machine(&machine).await?,
         };
         Ok(ExitCode::from(u8::from(!usable)))
     }))
@@ -79,8 +80,9 @@ struct Doctor {
 }
 
 impl Doctor {
-    async fn machine(&self) -> miette::Result<bool> {
-        let found = diagnosis::machine(&self.context).await;
+    async fn machine(&self, machine: &Machine) -> miette::Result<bool> {
+        let mut found = diagnosis::machine(&self.context).await;
+        found.checks.extend(gpu::checks(machine).await);
         self.show(&found, text::machine(&found, self.emulated))?;
         Ok(found.usable)
     }

@@ -5,6 +5,7 @@ mod cm;
 mod doctor;
 mod example;
 mod findings;
+mod gpu;
 mod interface;
 mod run;
 mod scenario;

@@ -44,7 +44,8 @@ pub struct Check {
 }
 
 impl Check {
-    pub(super) fn pass(name: &str, detail: impl ToString) -> Self {
+    /// One that found nothing wrong.
+    pub fn pass(name: &str, detail: impl ToString) -> Self {
         Self {
             name: name.to_owned(),
             verdict: Verdict::Pass,
@@ -53,7 +54,8 @@ impl Check {
         }
     }
 
-    pub(super) fn warn(name: &str, detail: impl ToString, remedy: impl ToString) -> Self {
+    /// One that found something which the transport gets around.
+    pub fn warn(name: &str, detail: impl ToString, remedy: impl ToString) -> Self {
         Self {
             verdict: Verdict::Warn,
             remedy: Some(remedy.to_string()),
