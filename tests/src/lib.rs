@@ -53,3 +53,8 @@ pub fn seeded(cases: u32) -> Config {
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/transport.md")]
 pub struct TransportGuide;
+
+/// The example of the page on groups.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/groups.md")]
+pub struct GroupsGuide;
