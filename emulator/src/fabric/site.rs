@@ -90,6 +90,15 @@ impl Site for Processes {
         }
     }
 
+    /// Yields before a poll and not after, so that "empty" is still true when the program hears it.
+    fn will_poll(&self) {
+        let streak = self.empty_polls.load(Relaxed);
+        if streak >= POLLS_BEFORE_YIELDING && streak.is_multiple_of(POLLS_PER_YIELD) {
+            self.empty_polls.store(streak + 1, Relaxed);
+            std::thread::yield_now();
+        }
+    }
+
     fn polled(&self, now: Time, was_empty: bool) {
         if let Some(progress) = self.progress.get() {
             progress.polled(now);
@@ -100,9 +109,6 @@ impl Site for Processes {
             0
         };
         self.empty_polls.store(streak, Relaxed);
-        if streak >= POLLS_BEFORE_YIELDING && streak.is_multiple_of(POLLS_PER_YIELD) {
-            std::thread::yield_now();
-        }
     }
 
     fn listen<'a>(

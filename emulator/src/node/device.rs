@@ -327,6 +327,7 @@ impl Device for EmulatedDevice {
     }
 
     fn poll_cq(&self, cq: Cq, completions: &mut [Completion]) -> Result<usize> {
+        self.node.site.will_poll();
         let mut driven_at = None;
         let count = self
             .node

@@ -45,6 +45,9 @@ pub(crate) trait Site: Send + Sync {
     /// Has the node driven by `deadline`, and at once on any arrival if its program `is_waiting`.
     fn schedule(&self, deadline: Time, is_waiting: bool);
 
+    /// The program is about to poll a queue.
+    fn will_poll(&self) {}
+
     /// The program has driven the node by polling a queue, and found it empty or not.
     fn polled(&self, now: Time, was_empty: bool);
 
