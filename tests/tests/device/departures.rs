@@ -51,6 +51,8 @@ pub(crate) enum Departure {
     WriteViolationStatus,
     /// A fenced request that must be sent again waits for the READs behind it, and so for ever.
     FenceDeadlock,
+    /// A request with a local error stops the retries of those before it, which never complete.
+    NoRetryBeforeLocalError,
     /// When the last packet of a UC WRITE finds no receive, later messages are lost too.
     UcLosesNextMessage,
 }

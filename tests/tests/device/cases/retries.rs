@@ -44,13 +44,26 @@ async fn rnr_retries_run_out_at_the_sender_alone(rig: &Rig) {
 }
 
 async fn a_fenced_send_is_retried_though_a_read_follows_it(rig: &Rig) {
+    let fenced = SendRequest::new(1, SEND, &[]).flags(SendFlags::FENCE);
+    let requests = [fenced, SendRequest::new(2, read(Remote::default()), &[])];
+    first_is_retried(rig, &requests, Departure::FenceDeadlock).await;
+}
+
+async fn a_send_is_retried_though_a_mistake_follows_it(rig: &Rig) {
+    let too_long = [rig.a.buffer(8).sge(0..9)];
+    let requests = [
+        SendRequest::new(1, SEND, &[]),
+        SendRequest::new(2, SEND, &too_long),
+    ];
+    first_is_retried(rig, &requests, Departure::NoRetryBeforeLocalError).await;
+}
+
+async fn first_is_retried(rig: &Rig, requests: &[SendRequest<'_>], stall: Departure) {
     let (a, _b) = rig.pair_with(QpType::Rc, |attr| {
         (attr.rnr_retry, attr.min_rnr_timer) = (2, 20)
     });
-    let fenced = SendRequest::new(1, SEND, &[]).flags(SendFlags::FENCE);
-    a.try_post(&[fenced, SendRequest::new(2, read(Remote::default()), &[])])
-        .unwrap();
-    match rig.departs(Departure::FenceDeadlock) {
+    a.try_post(requests).unwrap();
+    match rig.departs(stall) {
         false => assert_eq!(outcome(a.sent().await), (1, Status::RnrRetryExceeded)),
         true => {
             tokio::time::sleep(Duration::from_millis(300)).await;
@@ -141,6 +154,7 @@ on_every_backend!(
     rnr_retries_run_out_at_the_sender_alone,
     retries_run_out_when_the_peer_is_gone_or_not_ready,
     a_fenced_send_is_retried_though_a_read_follows_it,
+    a_send_is_retried_though_a_mistake_follows_it,
     a_retry_count_of_seven_is_finite,
     a_retry_reaches_a_peer_that_came_up_late,
     ends_that_disagree_on_the_psn_deliver_nothing,

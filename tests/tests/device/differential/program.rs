@@ -260,7 +260,7 @@ impl Program<'_> {
     }
 
     /// An operation for `side` to post, and its local memory.
-    fn operation(&mut self, side: usize, text: &mut String) -> (Operation, Vec<Sge>) {
+    fn operation(&mut self, side: usize, risky: bool, text: &mut String) -> (Operation, Vec<Sge>) {
         let (dice, own, peer) = (&mut self.dice, &self.sides[side], &self.sides[1 - side]);
         let (choices, longest) = match self.kind {
             QpType::Rc => (8, 3000),
@@ -321,7 +321,12 @@ impl Program<'_> {
         // that it sends does this come to the same.
         let sges = match choice >= 6 {
             true => vec![own.place(dice, 8, false, text).0],
-            false => own.list(dice, length, choice < 4 && length <= ONE_PACKET, text),
+            false => own.list(
+                dice,
+                length,
+                risky && choice < 4 && length <= ONE_PACKET,
+                text,
+            ),
         };
         (operation, sges)
     }
@@ -332,10 +337,14 @@ impl Program<'_> {
         for _ in 0..self.dice.pick(&[1, 1, 2, 3]) {
             let id = self.id();
             write!(text, "\n     {id}").unwrap();
-            let (operation, mut sges) = self.operation(side, &mut text);
+            let inline = self.dice.one_in(8);
+            // Departure::NoRetryBeforeLocalError
+            let (operation, mut sges) = self.operation(side, work.is_empty() && !inline, &mut text);
+            let fetches = !matches!(operation, Operation::Send { .. } | Operation::Write { .. });
             // Without the fence, a READ would race with the work after it.
             let mut flags = SendFlags::empty();
             flags.set(SendFlags::FENCE, follows_fetch);
+            flags.set(SendFlags::INLINE, inline && !fetches);
             flags.set(SendFlags::SIGNALED, !self.dice.one_in(4));
             if self.dice.one_in(60) && !sges.is_empty() {
                 sges = vec![
@@ -352,7 +361,7 @@ impl Program<'_> {
             if follows_fetch {
                 break; // Departure::FenceDeadlock
             }
-            follows_fetch = !matches!(operation, Operation::Send { .. } | Operation::Write { .. });
+            follows_fetch = fetches;
         }
         let (own, peer) = (&self.sides[side].end, &self.sides[1 - side].end);
         let destination = (self.kind == QpType::Ud).then(|| own.destination(peer));
