@@ -31,10 +31,10 @@ def draw(bars: list[Bar]) -> str:
         '<rect width="100%" height="100%" fill="white"/>',
         text(WIDTH // 2, 24, "middle", "Speed of softverbs over that of its yardstick (right is faster)"),
     ]
-    for power in range(lowest, highest + 1):
-        colour = "#ddd" if power else "#222"
-        parts.append(f'<path d="M{x(power)} {TOP}V{bottom}" stroke="{colour}"/>')
-        parts.append(text(x(power), bottom + 18, "middle", f"{2**power:g}×"))
+    for tick in range(lowest, highest + 1):
+        colour = "#ddd" if tick else "#222"
+        parts.append(f'<path d="M{x(tick)} {TOP}V{bottom}" stroke="{colour}"/>')
+        parts.append(text(x(tick), bottom + 18, "middle", f"{2**tick:g}×"))
     for row, (bar, power) in enumerate(zip(bars, powers)):
         y, start, end = TOP + ROW * row, x(min(power, 0)), x(max(power, 0))
         colour = "#2a7ab0" if power >= 0 else "#d08a2c"

@@ -58,3 +58,8 @@ pub struct TransportGuide;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/groups.md")]
 pub struct GroupsGuide;
+
+/// The example of the README.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+pub struct Readme;
