@@ -42,6 +42,8 @@ pub(super) struct CompletionQueue {
     channel: Option<verbs::Channel>,
     armed: Option<Armed>,
     overran: bool,
+    /// If its last poll found it empty, the NIC's `sends_posted` at that moment.
+    found_empty: Option<u64>,
     pub users: u32,
 }
 
@@ -136,6 +138,7 @@ impl Nic {
             channel,
             armed,
             overran,
+            found_empty: None,
             users,
         };
         self.cqs.insert(handle, queue);
@@ -184,6 +187,21 @@ impl Nic {
             queue.armed = queue.armed.max(Some(wanted));
         }
         Ok(())
+    }
+
+    /// Lets completions that slipped in between an empty poll and the arming arrive after it, as
+    /// on Mellanox's NICs, unless the program has sent since. UCX counts on that and does not poll
+    /// again; strict mode does not oblige.
+    pub(crate) fn close_arming_gap(&mut self, cq: Cq) {
+        let Some(queue) = self.cqs.get_mut(&cq.0).filter(|_| !self.strict) else {
+            return;
+        };
+        if !queue.entries.is_empty() && queue.found_empty.take() == Some(self.sends_posted) {
+            let slipped_in = std::mem::take(&mut queue.entries);
+            slipped_in
+                .into_iter()
+                .for_each(|entry| self.show(cq, entry));
+        }
     }
 
     /// Adds a completion. False if the queue has overrun, which is fatal to the QP.
@@ -301,10 +319,9 @@ impl Engine {
         into: &mut [Completion],
     ) -> Verdict<usize> {
         let nic = &mut self.nic;
-        let count = find(&mut nic.cqs, cq.0, context)?
-            .entries
-            .len()
-            .min(into.len());
+        let queue = find(&mut nic.cqs, cq.0, context)?;
+        queue.found_empty = queue.entries.is_empty().then_some(nic.sends_posted);
+        let count = queue.entries.len().min(into.len());
         let mut receives = 0;
         for place in &mut into[..count] {
             let Some(entry) = find(&mut nic.cqs, cq.0, context)?.entries.pop_front() else {

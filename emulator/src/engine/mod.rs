@@ -76,6 +76,8 @@ pub(crate) struct Nic {
     pub one_sided_packets: u64,
     /// Counts the writes and completions from which the program could learn of a peer's progress.
     arrivals: u64,
+    /// How many requests the program has posted to send queues.
+    sends_posted: u64,
     member: Arc<Member>,
     pub recorder: Arc<Recorder>,
     last_handle: u64,
@@ -124,6 +126,7 @@ impl Engine {
             armed_queues: 0,
             one_sided_packets: 0,
             arrivals: 0,
+            sends_posted: 0,
             member,
             recorder,
             last_handle: 0,

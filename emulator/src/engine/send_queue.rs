@@ -201,6 +201,7 @@ impl QueuePair {
             }
         }
         self.sends.posted += 1;
+        nic.sends_posted += 1;
         if self.signal_all || flags.contains(SendFlags::SIGNALED) {
             flags |= SendFlags::SIGNALED;
             self.sends.last_signalled = self.sends.posted;

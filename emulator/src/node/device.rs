@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::task::{self, Poll};
 
 use softverbs_device::{
-    Access, Address, Ah, AsyncEvent, Channel, Completion, Cq, Device, DeviceAttr, Dm, Errno, Gid,
-    GidEntry, Mr, Mw, Pd, PortAttr, PostError, Qp, QpAttr, QpInit, QpMask, QueuePair, RecvRequest,
-    Region, RegionChange, Result, SendFlags, SendRequest, Sge, Span, Srq, SrqAttr, Window,
-    WindowBind, WindowType,
+    Access, Address, Ah, AsyncEvent, Backing, Channel, Completion, Cq, Device, DeviceAttr, Dm,
+    Errno, Gid, GidEntry, Mr, Mw, Pd, PortAttr, PostError, Qp, QpAttr, QpInit, QpMask, QueuePair,
+    RecvRequest, Region, RegionChange, Result, SendFlags, SendRequest, Sge, Span, Srq, SrqAttr,
+    Window, WindowBind, WindowType,
 };
 
 use super::call::Subject;
@@ -348,7 +348,12 @@ impl Device for EmulatedDevice {
     fn req_notify_cq(&self, cq: Cq, solicited_only: bool) -> Result<()> {
         self.node
             .call_uncounted(self.subject("ibv_req_notify_cq", None), |state| {
-                state.engine.nic.arm_cq(self.context, cq, solicited_only)
+                state.engine.nic.arm_cq(self.context, cq, solicited_only)?;
+                // A simulation is there to force such races.
+                if self.node.site.backing() != Backing::Simulated {
+                    state.engine.nic.close_arming_gap(cq);
+                }
+                Ok(())
             })
     }
 

@@ -139,7 +139,36 @@ static void an_async_event_names_its_object(struct rig *rig)
 	CHECK(!ibv_destroy_qp(rig->receiver) && !ibv_destroy_srq(srq));
 }
 
-MAIN(CASE(a_channel_is_readable_only_while_it_holds_an_event),
+/* Polls, has a receive flushed, arms, and says whether that raised an event. */
+static int arm_late(struct rig *rig, int send_meanwhile)
+{
+	struct ibv_qp_attr failed = { .qp_state = IBV_QPS_ERR };
+	struct ibv_wc completion;
+	receive_into(rig, 0);
+	CHECK(!ibv_poll_cq(rig->cq, 1, &completion));
+	CHECK(!ibv_modify_qp(rig->receiver, &failed, IBV_QP_STATE));
+	CHECK(!ibv_modify_qp(rig->sender, &failed, IBV_QP_STATE));
+	CHECK(!send_meanwhile || !post_empty(rig, IBV_WR_RDMA_WRITE, 0));
+	CHECK(!ibv_req_notify_cq(rig->cq, 0));
+	return is_readable(rig->channel->fd, 0);
+}
+
+static void a_completion_before_the_arming_raises_no_event(struct rig *rig)
+{
+	CHECK(!arm_late(rig, 0));
+}
+
+/* Not in strict mode. */
+static void unless_the_program_had_just_found_none(struct rig *rig)
+{
+	CHECK(!arm_late(rig, 1));
+	set_up(rig);
+	CHECK(arm_late(rig, 0) || is_readable(rig->channel->fd, -1));
+}
+
+MAIN(CASE(a_completion_before_the_arming_raises_no_event),
+     CASE(unless_the_program_had_just_found_none),
+     CASE(a_channel_is_readable_only_while_it_holds_an_event),
      CASE(destroying_a_queue_withdraws_its_unread_events),
      CASE(destroying_a_queue_waits_for_acknowledgements),
      CASE(a_signal_interrupts_a_wait),

@@ -73,7 +73,7 @@ fn tensorpipe_echoes_a_tensor() {
     let folder = tempfile::tempdir().unwrap();
     let program = folder.path().join("pingpong");
     let mut compiler = Command::new("c++");
-    compiler.arg(in_repository("tools/tensorpipe_pingpong.cc"));
+    compiler.arg(in_repository("benchmark/tensorpipe_pingpong.cc"));
     output_of(
         compiler
             .args(["-std=c++17", "-ltensorpipe", "-pthread", "-o"])

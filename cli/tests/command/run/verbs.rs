@@ -24,6 +24,7 @@ macro_rules! cases {
 }
 
 cases! { "events.c":
+    a_completion_before_the_arming_raises_no_event,
     a_channel_is_readable_only_while_it_holds_an_event,
     destroying_a_queue_withdraws_its_unread_events,
     destroying_a_queue_waits_for_acknowledgements,
@@ -69,4 +70,12 @@ fn memory_checkers_find_nothing_in_the_library() {
     );
     let sanitized = compiled("posting.c", &["-libverbs", "-fsanitize=address"]);
     output_of(softverbs_run(&[]).arg(sanitized).arg(CASE));
+}
+
+#[test]
+#[ignore = "needs libibverbs-dev"]
+fn a_completion_between_a_poll_and_the_arming_raises_an_event() {
+    let mut command = softverbs_run(&[]);
+    command.arg(compiled("events.c", &["-libverbs"]));
+    output_of(command.arg("unless_the_program_had_just_found_none"));
 }
