@@ -8,7 +8,7 @@ use softverbs_emulator::{Fabric, Scenario};
 use softverbs_transport::{Context, Error, Pipe, TRANSPORTS};
 use tokio::task::JoinHandle;
 
-use crate::pipes::{demanding, message, runtime};
+use crate::pipes::{demanding, message, patient, runtime};
 use crate::process::{Worker, alone, home, role, say, this_test};
 use crate::usage::{descriptors, resident_bytes};
 use crate::{fabric_of, pattern};
@@ -30,7 +30,7 @@ probability = 0.002
 "#;
 
 async fn echo() {
-    let context = Context::builder().build(home()).unwrap();
+    let context = patient().build(home()).unwrap();
     let listener = context.listen("127.0.0.1:0").await.unwrap();
     say(&listener.address().to_string());
     let pipe = listener.accept_or_fail().await.unwrap();

@@ -2,7 +2,7 @@
 
 use softverbs_device::{Operation, Remote};
 use softverbs_emulator::Report;
-use softverbs_transport::{Limits, Pipe};
+use softverbs_transport::Pipe;
 use tokio::task::JoinSet;
 
 use crate::nic::Nic;
@@ -90,11 +90,7 @@ fn a_receive_buffer_of_208_kib_is_enough_for_many_senders() {
 
 /// Swaps messages with every other rank. Meets the others three times.
 async fn swap_messages(rank: usize, count: usize) {
-    let mut limits = Limits::default();
-    // The processes outnumber the cores many times over.
-    (limits.handshake_timeout, limits.deadline) =
-        (limits.handshake_timeout * 10, limits.deadline * 10);
-    let context = demanding("ibv").limits(limits).build(home()).unwrap();
+    let context = demanding("ibv").build(home()).unwrap();
     let listener = context.listen("127.0.0.1:0").await.unwrap();
     let meet = async |line: String| {
         tokio::task::spawn_blocking(move || exchange(&line))

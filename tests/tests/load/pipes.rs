@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use softverbs_emulator::Fabric;
-use softverbs_transport::{Builder, Bytes, Context, Message, Pipe, Result, TRANSPORTS};
+use softverbs_transport::{
+    Builder, Bytes, Context, Limits, Listener, Message, Pipe, Result, TRANSPORTS,
+};
 use tokio::runtime::Runtime;
 
 use crate::process::alone;
@@ -18,26 +20,34 @@ pub(crate) fn runtime() -> Runtime {
         .unwrap()
 }
 
+/// The processes may outnumber the cores many times over.
+pub(crate) fn patient() -> Builder {
+    let mut limits = Limits::default();
+    limits.handshake_timeout *= 10;
+    limits.deadline *= 10;
+    Context::builder().limits(limits)
+}
+
 /// Within one process too, `shm` is to copy its tensors as it does between two.
 pub(crate) fn demanding(transport: &str) -> Builder {
-    Context::builder()
+    patient()
         .transport(transport)
         .exclude("in-process", "the test wants copies")
 }
 
-pub(crate) async fn connect([dialer, acceptor]: &[Context; 2]) -> Result<[Pipe; 2]> {
-    let listener = acceptor.listen("127.0.0.1:0").await?;
+pub(crate) async fn connect(dialer: &Context, listener: &Listener) -> Result<[Pipe; 2]> {
     let dialled = dialer.connect(listener.address()).await?;
     Ok([dialled, listener.accept().await?])
 }
 
 async fn pair(fabric: &Fabric, transport: &str) -> [Pipe; 2] {
-    let context = |host| {
+    let context = || {
         demanding(transport)
-            .build(fabric.host(host).unwrap())
+            .build(fabric.host("a").unwrap())
             .unwrap()
     };
-    connect(&["a"; 2].map(context)).await.unwrap()
+    let listener = context().listen("127.0.0.1:0").await.unwrap();
+    connect(&context(), &listener).await.unwrap()
 }
 
 /// Messages of all sizes, a few of them large.

@@ -11,6 +11,8 @@ use crate::pipes::{connect, demanding, runtime, stream};
 use crate::process::alone;
 use crate::usage::descriptors;
 
+const RUN_OUT: &str = "Too many open files";
+
 async fn from_nothing_to_messages(transport: &str) -> Result<(), Box<dyn Error>> {
     let mut options = FabricOptions::default();
     options.name = Some(softverbs_tests::unique_name());
@@ -20,21 +22,29 @@ async fn from_nothing_to_messages(transport: &str) -> Result<(), Box<dyn Error>>
         demanding(transport).build(dialer)?,
         demanding(transport).build(acceptor)?,
     ];
-    // A listener that cannot accept warns, and tries again.
+    // A listener that runs out warns, and its peer may see only silence or a reset.
     let warning = async {
         loop {
             tokio::time::sleep(Duration::from_millis(10)).await;
-            if let Some(warning) = contexts[1]
-                .warnings()
-                .into_iter()
-                .find(|it| it.contains("cannot accept"))
-            {
+            let mut warnings = contexts[1].warnings().into_iter();
+            if let Some(warning) = warnings.find(|it| it.contains(RUN_OUT)) {
                 return warning;
             }
         }
     };
+    let listener = contexts[1].listen("127.0.0.1:0").await?;
+    let dialling = async {
+        let outcome = async { stream(&connect(&contexts[0], &listener).await?, 7).await }.await;
+        if outcome
+            .as_ref()
+            .is_err_and(|error| !error.to_string().contains(RUN_OUT))
+        {
+            tokio::time::sleep(Duration::from_secs(10)).await;
+        }
+        outcome
+    };
     tokio::select! {
-        pipes = connect(&contexts) => Ok(stream(&pipes?, 7).await?),
+        outcome = dialling => Ok(outcome?),
         warning = warning => Err(warning.into()),
     }
 }
@@ -59,7 +69,7 @@ fn a_low_descriptor_limit_gives_clear_errors_and_leaks_nothing() {
                 let Err(error) = outcome else { return true };
                 let message = error.to_string();
                 assert!(
-                    message.contains("Too many open files"),
+                    message.contains(RUN_OUT),
                     "{transport}, {spare} spare: {message}"
                 );
                 false
