@@ -120,10 +120,14 @@ fn receive_descriptor(socket: &UnixStream) -> io::Result<OwnedFd> {
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut byte = [0];
     let byte = &mut [IoSliceMut::new(&mut byte)];
-    rustix::net::recvmsg(socket, byte, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let received = rustix::net::recvmsg(socket, byte, &mut control, RecvFlags::CMSG_CLOEXEC)?;
     let descriptor = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
+    // The kernel drops a descriptor that it cannot give a number.
+    if descriptor.is_none() && received.flags.contains(rustix::net::ReturnFlags::CTRUNC) {
+        return Err(rustix::io::Errno::MFILE.into());
+    }
     descriptor.ok_or_else(|| io::Error::other("no file descriptor arrived"))
 }
