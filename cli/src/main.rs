@@ -1,10 +1,12 @@
 //! The `softverbs` command.
 
 mod bench;
+mod completions;
 mod doctor;
 mod machine;
 mod run;
 mod scenario;
+mod stdout;
 mod sweep;
 mod world;
 
@@ -15,15 +17,22 @@ use clap::Parser;
 /// The status for a bad scenario, bad usage, or anything else that stops us from starting.
 const USAGE: u8 = 2;
 
+const EXAMPLES: &str = "\
+Examples:
+  softverbs run -- ibv_devinfo        an RDMA program, on an emulated NIC
+  softverbs bench --scenario lossy    tensors between two processes, at 1% loss
+  softverbs doctor                    why RDMA does or does not work here";
+
 /// Run, test and break RDMA programs with no NIC, root or kernel module.
 #[derive(Debug, Parser)]
-#[command(version)]
+#[command(name = "softverbs", version, after_help = EXAMPLES)]
 enum Command {
     Run(run::Args),
     Sweep(sweep::Args),
     Bench(bench::Args),
     Doctor(doctor::Args),
     Scenario(scenario::Args),
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +42,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Scenario(args) => scenario::main(args),
+        Command::Completions(args) => completions::main(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("softverbs: {error}");

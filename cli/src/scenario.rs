@@ -1,11 +1,12 @@
 //! `softverbs scenario`: list, show and check scenarios.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use miette::{IntoDiagnostic, miette};
+use miette::miette;
 use softverbs_emulator::{Scenario, ScenarioError};
+
+use crate::stdout::print;
 
 /// List, show and check scenarios
 #[derive(Debug, clap::Args)]
@@ -49,14 +50,6 @@ pub(crate) fn diagnostic(error: ScenarioError) -> miette::Report {
     match error.line().zip(error.excerpt()) {
         Some((number, text)) => miette!("{error}\n  {number} | {text}"),
         None => miette!("{error}"),
-    }
-}
-
-/// Writes to stdout, whose reader may have seen enough.
-pub(crate) fn print(text: &str) -> miette::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.into_diagnostic(),
     }
 }
 

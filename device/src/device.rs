@@ -139,7 +139,7 @@ pub trait Device: Debug + Send + Sync {
     fn poll_cq(&self, cq: Cq, completions: &mut [Completion]) -> Result<usize>;
 
     /// Asks for one event on the queue's channel when the next completion is added. Those that
-    /// it holds already raise none, so poll once more before waiting.
+    /// it holds already need raise none, so poll once more before waiting.
     fn req_notify_cq(&self, cq: Cq, solicited_only: bool) -> Result<()>;
 
     /// Destroys a completion queue that no queue pair uses.

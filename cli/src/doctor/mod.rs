@@ -11,7 +11,7 @@ use miette::IntoDiagnostic;
 use softverbs_transport::{Context, Launch, diagnosis};
 
 use crate::machine::{Machine, say, work};
-use crate::scenario::print;
+use crate::stdout::print;
 use crate::world::World;
 
 const EXAMPLES: &str = "\

@@ -13,14 +13,21 @@ use indicatif::{ProgressBar, ProgressStyle};
 use miette::{IntoDiagnostic, bail};
 use softverbs_emulator::{Report, Rule};
 
-use crate::scenario::{diagnostic, print};
+use crate::scenario::diagnostic;
+use crate::stdout::print;
 use crate::world::World;
 use outcome::Outcome;
 use plan::Series;
 use trial::{Runner, Trial};
 
+const EXAMPLES: &str = "\
+Examples:
+  softverbs sweep -- ./my-test
+  softverbs sweep --scenario two-hosts --json -- ./server-and-client.sh";
+
 /// Fail each of a program's set-up calls in turn, and find its crashes and hangs
 #[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     /// Print a JSON object for each run, one to a line
     #[arg(long)]

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cm;
+mod completions;
 mod doctor;
 mod example;
 mod findings;

@@ -242,8 +242,8 @@ extern "C" fn cuEventRecord(event: u64, stream: u64) -> Status {
 
 extern "C" fn cuEventQuery(event: u64) -> Status {
     const CALL: &str = "cuEventQuery";
-    // SAFETY: the emulator checks the handle.
     enter(CALL, |driver| {
+        // SAFETY: the emulator checks the handle.
         readiness(unsafe { driver.any(CALL)?.gpu.query_event(Event(event)) }?)
     })
 }
@@ -252,8 +252,8 @@ extern "C" fn cuEventSynchronize(event: u64) -> Status {
     const CALL: &str = "cuEventSynchronize";
     enter(CALL, |driver| {
         let context = driver.any(CALL)?;
-        // SAFETY: the emulator checks the handles.
         context.finish_after(|stream| {
+            // SAFETY: the emulator checks the handles.
             quietly(|| unsafe { context.gpu.wait_event(stream, Event(event)) })
         })
     })
@@ -261,8 +261,8 @@ extern "C" fn cuEventSynchronize(event: u64) -> Status {
 
 extern "C" fn cuEventDestroy_v2(event: u64) -> Status {
     const CALL: &str = "cuEventDestroy";
-    // SAFETY: the emulator checks the handle.
     enter(CALL, |driver| {
+        // SAFETY: the emulator checks the handle.
         Ok(unsafe { driver.any(CALL)?.gpu.destroy_event(Event(event)) }?)
     })
 }

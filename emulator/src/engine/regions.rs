@@ -299,13 +299,7 @@ impl Nic {
         Ok(part)
     }
 
-    fn dm_part(
-        &mut self,
-        context: Context,
-        dm: Dm,
-        offset: u64,
-        length: u64,
-    ) -> Verdict<Lent> {
+    fn dm_part(&mut self, context: Context, dm: Dm, offset: u64, length: u64) -> Verdict<Lent> {
         let whole = find(&mut self.device_memory, dm.0, context)?.memory.lend();
         let Some(part) = whole.part(offset, length) else {
             let size = whole.length();

@@ -42,7 +42,10 @@ unsafe fn serve(
     unsafe {
         match call {
             "allocate" => memory.allocate(get(from)).put(to),
-            "store" => memory.store(get(from), &Bytes::get(from).0).put(to),
+            "store" => {
+                memory.store(get(from), &Bytes::get(from).0);
+                ().put(to);
+            }
             "load" => Bytes(memory.load(get(from))).put(to),
             "poll_async_event" => ready(|cx| device.poll_async_event(cx)).put(to),
             "poll_cq_event" => ready(|cx| device.poll_cq_event(get(from), cx)).put(to),
