@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::Member;
 use super::offload::{self, MOST_BYTES, MOST_SEGMENTS};
 use crate::link::{Deliver, Fill, Frame, Hop, Link, Room, Slot, deliver_checked};
-use crate::time::{MILLISECOND, Time};
+use crate::time::{MICROSECOND, MILLISECOND, Time};
 use crate::wire::Network;
 use crate::world::{ANY_PORT, PortId};
 
@@ -30,6 +30,13 @@ const MOST_IN_FLIGHT: usize = 1 << 20;
 
 /// How many datagrams are read before their senders are answered.
 const DATAGRAMS_PER_ROUND: usize = 4;
+
+/// While the board says that nothing has been sent, polls spare themselves the system call. Not
+/// every datagram is counted, so the socket is still read this often.
+const TRUST_IN_COUNTS: Time = 10 * MICROSECOND;
+
+/// How long a sender commonly takes, at most, from charging a datagram to sending it.
+const LONGEST_SEND: Time = 100 * MICROSECOND;
 
 /// How often a full receiver is checked for signs of life.
 const LIVENESS_INTERVAL: Time = 10 * MILLISECOND;
@@ -179,6 +186,9 @@ pub(super) struct Loopback {
     batch: Batch,
     inbox: Box<[u8]>,
     stalls: FxHashMap<Slot, Stall>,
+    read_at: Time,
+    /// Until when a datagram that was charged, but was not there yet, may turn up.
+    expected_until: Time,
 }
 
 fn address_of(member: &Member, slot: Slot) -> Option<SocketAddr> {
@@ -254,6 +264,8 @@ impl Loopback {
             },
             inbox: buffer(),
             stalls: FxHashMap::default(),
+            read_at: 0,
+            expected_until: 0,
         })
     }
 
@@ -375,17 +387,25 @@ impl Link for Loopback {
         _ = self.socket.send_to(bytes, to);
     }
 
-    fn receive(&mut self, _now: Time, deliver: Deliver<'_>) -> bool {
+    fn receive(&mut self, now: Time, deliver: Deliver<'_>) -> bool {
+        let process = self.member.process();
+        if (self.expected_until..self.read_at + TRUST_IN_COUNTS).contains(&now)
+            && process.offered() == process.taken()
+        {
+            return false;
+        }
+        self.read_at = now;
         for _ in 0..DATAGRAMS_PER_ROUND {
-            let process = self.member.process();
             let (offered, taken) = (process.offered(), process.taken());
             let Ok(length) = self.socket.recv(&mut self.inbox) else {
                 // Whatever else was charged was lost, or is only just on its way.
                 if taken != offered {
                     process.taken.store(offered, Release);
+                    self.expected_until = now + LONGEST_SEND;
                 }
                 return false;
             };
+            self.expected_until = 0;
             let taken = taken + self.unpack(&self.inbox[..length], deliver);
             let offered = process.offered();
             process.taken.store(taken.min(offered), Release);

@@ -26,8 +26,33 @@ const POLLING_GAP: Time = 50 * MICROSECOND;
 /// the thread is first to one, it watches the socket for this many more wake-ups, polls or not.
 const EAGER_TURNS: u32 = 6;
 
+/// A program whose own polls have taken this many of them since the last turn needs no such help.
+const PACKETS_OF_A_POLLER: u64 = 8;
+
+/// How far the thread trusts the program's polls with a peer's one-sided operations.
+#[derive(Default)]
+struct Eagerness {
+    turns: u32,
+    packets_seen: u64,
+}
+
+impl Eagerness {
+    /// Takes the engine's count of one-sided packets before and after a turn.
+    fn update(&mut self, before: u64, after: u64) {
+        self.turns = if before - self.packets_seen >= PACKETS_OF_A_POLLER {
+            0
+        } else if after > before {
+            EAGER_TURNS
+        } else {
+            self.turns.saturating_sub(1)
+        };
+        self.packets_seen = after;
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Progress {
+    /// When the program's last poll ended; `NEVER` while one is under way.
     last_poll: AtomicU64,
     /// When the thread wakes by itself; 0 while it is awake or about to be.
     wakes_at: AtomicU64,
@@ -88,19 +113,15 @@ impl Progress {
     }
 
     /// Drives the node once. Gives the time to sleep until, and whether to watch the socket.
-    fn turn(&self, node: &Node, eager_turns: &mut u32) -> Option<(Time, bool)> {
+    fn turn(&self, node: &Node, eagerness: &mut Eagerness) -> Option<(Time, bool)> {
         let mut state = node.enter()?;
         self.mark_awake();
         let one_sided = state.engine.nic.one_sided_packets;
         state.drive();
         state.transmit();
         let nic = &state.engine.nic;
-        *eager_turns = if nic.one_sided_packets == one_sided {
-            eager_turns.saturating_sub(1)
-        } else {
-            EAGER_TURNS
-        };
-        if nic.armed_queues == 0 && *eager_turns == 0 && self.program_is_polling(nic.now) {
+        eagerness.update(one_sided, nic.one_sided_packets);
+        if nic.armed_queues == 0 && eagerness.turns == 0 && self.program_is_polling(nic.now) {
             self.watches_socket.store(false, Relaxed);
             return Some((nic.now + NAP, false));
         }
@@ -115,14 +136,14 @@ impl Progress {
         let mut watched: Vec<_> = descriptors
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
-        let mut eager_turns = 0;
+        let mut eagerness = Eagerness::default();
         while !self.is_stopped.load(Relaxed) {
             let now = monotonic();
             let plan = if !self.watches_socket.load(Relaxed) && self.program_is_polling(now) {
                 Some((now + NAP, false))
             } else {
                 node.upgrade()
-                    .and_then(|node| self.turn(&node, &mut eager_turns))
+                    .and_then(|node| self.turn(&node, &mut eagerness))
             };
             let Some((until, watches_socket)) = plan else {
                 return;

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use softverbs_device::{Backing, BoxFuture, Connection, Listener};
@@ -16,19 +16,20 @@ use super::progress::Progress;
 use crate::link::{Capture, Captured, Link};
 use crate::node::{Node, Site};
 use crate::scenario::HostSpec;
-use crate::time::{Time, monotonic};
+use crate::time::{MICROSECOND, NEVER, Time, monotonic};
 use crate::world::PortId;
 
-/// After this many empty polls in a row the program gives up its core now and then. A NIC works
+/// After polling in vain for this long, the program gives up its core now and then. A NIC works
 /// beside a spinning program, but the peer's emulator may need that very core.
-const POLLS_BEFORE_YIELDING: u32 = 128;
-const POLLS_PER_YIELD: u32 = 16;
+const SPIN_BEFORE_YIELDING: Time = 40 * MICROSECOND;
+const SPIN_BETWEEN_YIELDS: Time = 5 * MICROSECOND;
 
 pub(super) struct Processes {
     captures: Vec<PathBuf>,
     adapter: Option<Adapter>,
     progress: OnceLock<Arc<Progress>>,
-    empty_polls: AtomicU32,
+    /// `NEVER` unless the last poll was empty.
+    yield_at: AtomicU64,
     birth: Birth,
 }
 
@@ -38,7 +39,7 @@ impl Processes {
             captures,
             adapter,
             progress: OnceLock::new(),
-            empty_polls: AtomicU32::new(0),
+            yield_at: AtomicU64::new(NEVER),
             birth: Birth::now(),
         }
     }
@@ -92,23 +93,28 @@ impl Site for Processes {
 
     /// Yields before a poll and not after, so that "empty" is still true when the program hears it.
     fn will_poll(&self) {
-        let streak = self.empty_polls.load(Relaxed);
-        if streak >= POLLS_BEFORE_YIELDING && streak.is_multiple_of(POLLS_PER_YIELD) {
-            self.empty_polls.store(streak + 1, Relaxed);
+        let yield_at = self.yield_at.load(Relaxed);
+        if yield_at != NEVER && monotonic() >= yield_at {
             std::thread::yield_now();
+            self.yield_at
+                .store(monotonic() + SPIN_BETWEEN_YIELDS, Relaxed);
         }
     }
 
-    fn polled(&self, now: Time, was_empty: bool) {
+    fn poll_drives(&self) {
+        if let Some(progress) = self.progress.get() {
+            progress.polled(NEVER);
+        }
+    }
+
+    fn polled(&self, was_empty: bool) {
+        let now = monotonic();
         if let Some(progress) = self.progress.get() {
             progress.polled(now);
         }
-        let streak = if was_empty {
-            self.empty_polls.load(Relaxed).wrapping_add(1)
-        } else {
-            0
-        };
-        self.empty_polls.store(streak, Relaxed);
+        let due = self.yield_at.load(Relaxed).min(now + SPIN_BEFORE_YIELDING);
+        self.yield_at
+            .store(if was_empty { due } else { NEVER }, Relaxed);
     }
 
     fn listen<'a>(

@@ -328,21 +328,22 @@ impl Device for EmulatedDevice {
 
     fn poll_cq(&self, cq: Cq, completions: &mut [Completion]) -> Result<usize> {
         self.node.site.will_poll();
-        let mut driven_at = None;
+        let mut has_driven = false;
         let count = self
             .node
             .call_uncounted(self.subject("ibv_poll_cq", None), |state| {
                 if !state.engine.has_completions(cq) {
-                    driven_at = Some(state.engine.nic.now);
+                    has_driven = true;
+                    self.node.site.poll_drives();
                     state.drive();
                     state.engine.transmit(&mut state.link);
                 }
                 state.engine.poll_cq(self.context, cq, completions)
-            })?;
-        if let Some(now) = driven_at {
-            self.node.site.polled(now, count == 0);
+            });
+        if has_driven {
+            self.node.site.polled(count == Ok(0));
         }
-        Ok(count)
+        count
     }
 
     fn req_notify_cq(&self, cq: Cq, solicited_only: bool) -> Result<()> {

@@ -48,8 +48,11 @@ pub(crate) trait Site: Send + Sync {
     /// The program is about to poll a queue.
     fn will_poll(&self) {}
 
+    /// The poll is about to drive the node, which can take long. [`Site::polled`] follows.
+    fn poll_drives(&self) {}
+
     /// The program has driven the node by polling a queue, and found it empty or not.
-    fn polled(&self, now: Time, was_empty: bool);
+    fn polled(&self, _was_empty: bool) {}
 
     fn listen<'a>(
         &'a self,

@@ -53,8 +53,6 @@ impl Site for Simulated {
         self.medium.schedule(self.slot, deadline);
     }
 
-    fn polled(&self, _now: Time, _was_empty: bool) {}
-
     fn listen<'a>(
         &'a self,
         node: &'a Arc<Node>,
