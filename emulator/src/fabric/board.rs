@@ -10,6 +10,7 @@ use rustc_hash::FxBuildHasher;
 use softverbs_interleave::{AtomicU16, AtomicU32, AtomicU64};
 use zerocopy::FromBytes;
 
+use super::letterbox::Letterbox;
 use crate::Scenario;
 use crate::cm::PortTable;
 use crate::link::Slot;
@@ -88,6 +89,7 @@ pub(crate) struct Process {
     pub has_ports: AtomicU32,
     /// Outlives the process.
     pub next_qp: AtomicU32,
+    pub(super) letterbox: Letterbox,
 }
 
 impl Process {
@@ -214,6 +216,7 @@ impl Board {
     pub(crate) fn vacate(&self, slot: Slot, ports: usize) {
         let process = &self.processes[usize::from(slot)];
         process.udp_port.store(0, Relaxed);
+        process.letterbox.reset();
         process.set_backlog(None);
         process.multicast_members.store(0, Relaxed);
         if process.has_ports.load(Acquire) != 0 {

@@ -1,7 +1,7 @@
 //! The link between a fabric's processes: UDP on loopback.
 //!
-//! Each packet travels in an envelope that holds its fictional addresses. Senders count on the
-//! board what they have put in a receiver's socket, and pause before its buffer would overflow.
+//! Senders count on the board what they have put in a receiver's socket, and pause before its
+//! buffer would overflow. An ACK that travels alone may go by the receiver's letterbox instead.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
@@ -10,14 +10,16 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 
 use rustc_hash::FxHashMap;
 use socket2::SockRef;
-use softverbs_device::{Gid, GidType};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::Member;
+use super::envelope::{ENVELOPE, Envelope};
+use super::letterbox::{Letter, Posted};
+use super::linger::Linger;
 use super::offload::{self, MOST_BYTES, MOST_SEGMENTS};
-use crate::link::{Deliver, Fill, Frame, Hop, Link, Room, Slot, deliver_checked};
+use crate::link::{Deliver, Fill, Frame, Link, Room, Slot, deliver_checked};
 use crate::time::{MICROSECOND, MILLISECOND, Time};
-use crate::wire::Network;
+use crate::wire::{Class, Syndrome};
 use crate::world::{ANY_PORT, PortId};
 
 const WANTED_BUFFER: usize = 4 << 20;
@@ -44,114 +46,6 @@ const LIVENESS_INTERVAL: Time = 10 * MILLISECOND;
 /// A full receiver that has read nothing for this long is taken to be stopped.
 const STUCK_AFTER: Time = 1000 * MILLISECOND;
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Envelope {
-    secret: u64,
-    source: [u8; 16],
-    destination: [u8; 16],
-    /// What the sender added to the receiver's `offered`; in a batch's first envelope only.
-    charge: u32,
-    flow_label: u32,
-    length: u16,
-    /// From the start of this envelope to the start of the next.
-    stride: u16,
-    from: u16,
-    to: u16,
-    sender: u16,
-    source_port: u16,
-    /// The GID type, and [`GLOBAL`].
-    kind: u8,
-    sl: u8,
-    hop_limit: u8,
-    traffic_class: u8,
-}
-
-const ENVELOPE: usize = size_of::<Envelope>();
-const GLOBAL: u8 = 0x80;
-
-impl Envelope {
-    fn new(secret: u64, hop: &Hop, length: usize, stride: usize) -> Self {
-        let Hop {
-            network,
-            kind,
-            global,
-            sl,
-            from,
-            to,
-            sender,
-            ..
-        } = *hop;
-        let Network {
-            source,
-            destination,
-            source_port,
-            hop_limit,
-            traffic_class,
-            flow_label,
-            ..
-        } = network;
-        let (source, destination, length, stride) =
-            (source.0, destination.0, length as u16, stride as u16);
-        let kind = kind.raw() as u8 | if global { GLOBAL } else { 0 };
-        Self {
-            secret,
-            source,
-            destination,
-            charge: 0,
-            flow_label,
-            length,
-            stride,
-            from,
-            to,
-            sender,
-            source_port,
-            kind,
-            sl,
-            hop_limit,
-            traffic_class,
-        }
-    }
-
-    fn hop(&self, receiver: Slot) -> Option<Hop> {
-        let Self {
-            source_port,
-            hop_limit,
-            traffic_class,
-            flow_label,
-            sl,
-            from,
-            to,
-            sender,
-            ..
-        } = *self;
-        let (source, destination) = (Gid(self.source), Gid(self.destination));
-        let network = Network {
-            source,
-            destination,
-            source_port,
-            id: 0,
-            hop_limit,
-            traffic_class,
-            flow_label,
-        };
-        let (kind, global) = (
-            GidType::from_raw((self.kind & !GLOBAL).into())?,
-            self.kind & GLOBAL != 0,
-        );
-        Some(Hop {
-            network,
-            kind,
-            global,
-            sl,
-            from,
-            to,
-            sender,
-            receiver,
-        })
-    }
-}
-
 /// Packets for one process, evenly spaced, as segmentation offload needs them.
 struct Batch {
     bytes: Box<[u8]>,
@@ -159,9 +53,16 @@ struct Batch {
     stride: usize,
     count: usize,
     end: usize,
+    /// Its last packet is an ACK with no complaint and no data.
+    ends_in_ack: bool,
 }
 
 impl Batch {
+    fn stamp(&mut self, position: u64, charge: u32) {
+        let (first, _) = Envelope::mut_from_prefix(&mut self.bytes).expect("a batch is larger");
+        (first.position, first.charge) = (position, charge);
+    }
+
     fn takes(&self, receiver: Slot, size: usize) -> bool {
         (1..MOST_SEGMENTS).contains(&self.count)
             && receiver == self.receiver
@@ -189,6 +90,13 @@ pub(super) struct Loopback {
     read_at: Time,
     /// Until when a datagram that was charged, but was not there yet, may turn up.
     expected_until: Time,
+    linger: Linger,
+    /// A timer is due, so no ACK may linger.
+    is_hurried: bool,
+}
+
+fn position_of(bytes: &[u8]) -> u64 {
+    Envelope::ref_from_prefix(bytes).map_or(0, |(envelope, _)| envelope.position)
 }
 
 fn address_of(member: &Member, slot: Slot) -> Option<SocketAddr> {
@@ -261,11 +169,14 @@ impl Loopback {
                 stride: 0,
                 count: 0,
                 end: 0,
+                ends_in_ack: false,
             },
             inbox: buffer(),
             stalls: FxHashMap::default(),
             read_at: 0,
             expected_until: 0,
+            linger: Linger::default(),
+            is_hurried: false,
         })
     }
 
@@ -287,6 +198,46 @@ impl Loopback {
                 .unwrap_or_default();
         }
         charged
+    }
+
+    fn deliver_letter(&mut self, letter: &Letter, deliver: Deliver<'_>) {
+        self.member.process().letterbox.empty();
+        self.linger.on_ack_shown();
+        self.unpack(letter.as_bytes(), deliver);
+    }
+
+    /// Reads one datagram, or else a letter. Gives whether more may be waiting.
+    fn receive_one(&mut self, now: Time, deliver: Deliver<'_>) -> bool {
+        let process = self.member.process();
+        let (offered, taken) = (process.offered(), process.taken());
+        // Only a letter that was there before the socket proved empty overtakes nothing.
+        let letter = process.letterbox.peek();
+        let Ok(length) = self.socket.recv(&mut self.inbox) else {
+            // Whatever else was charged was lost, or is only just on its way.
+            if taken != offered {
+                process.taken.store(offered, Release);
+                self.expected_until = now + LONGEST_SEND;
+            }
+            let may_linger = process.letterbox.is_open() && !self.is_hurried;
+            if let Some(letter) = letter.filter(|_| !(may_linger && self.linger.holds(now))) {
+                self.deliver_letter(&letter, deliver);
+            }
+            return false;
+        };
+        self.expected_until = 0;
+        let is_earlier = |it: &Letter| {
+            position_of(it.as_bytes()) <= position_of(&self.inbox[..length])
+        };
+        if let Some(letter) = process.letterbox.peek().filter(is_earlier) {
+            self.deliver_letter(&letter, deliver);
+        }
+        let (datagram, process) = (&self.inbox[..length], self.member.process());
+        self.linger
+            .on_packet(datagram.get(ENVELOPE..).unwrap_or_default());
+        let taken = taken + self.unpack(datagram, deliver);
+        let offered = process.offered();
+        process.taken.store(taken.min(offered), Release);
+        taken < offered || process.letterbox.peek().is_some()
     }
 }
 
@@ -355,6 +306,8 @@ impl Link for Loopback {
         let written = frame.write(packet, fill);
         if written {
             (batch.count, batch.end) = (batch.count + 1, start + ENVELOPE + length);
+            batch.ends_in_ack = frame.header.opcode.class() == Class::Acknowledge
+                && matches!(frame.header.syndrome, Syndrome::Ack { .. });
         }
         written
     }
@@ -373,10 +326,19 @@ impl Link for Loopback {
         else {
             return;
         };
-        let (bytes, charge) = (&mut batch.bytes[..batch.end], charge(batch.end));
-        bytes[std::mem::offset_of!(Envelope, charge)..][..4].copy_from_slice(charge.as_bytes());
+        if count == 1 && batch.ends_in_ack {
+            batch.stamp(process.offered(), 0);
+            let (letter, _) = Letter::read_from_prefix(&batch.bytes).expect("a batch is larger");
+            match process.letterbox.post(&letter) {
+                Posted::WillBeSeen => return,
+                Posted::Late => return nudge(&self.socket, &self.member, batch.receiver),
+                Posted::Refused => {}
+            }
+        }
+        let charge = charge(batch.end);
         // Before the send, so that nothing is ever in the socket without being counted.
-        process.offered.fetch_add(charge.into(), AcqRel);
+        batch.stamp(process.offered.fetch_add(charge.into(), AcqRel), charge);
+        let bytes = &batch.bytes[..batch.end];
         if count > 1 && self.has_offload {
             match offload::send_segments(&self.socket, to, bytes, batch.stride as u16) {
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => self.has_offload = false,
@@ -391,29 +353,16 @@ impl Link for Loopback {
         let process = self.member.process();
         if (self.expected_until..self.read_at + TRUST_IN_COUNTS).contains(&now)
             && process.offered() == process.taken()
+            && process.letterbox.peek().is_none()
         {
             return false;
         }
         self.read_at = now;
-        for _ in 0..DATAGRAMS_PER_ROUND {
-            let (offered, taken) = (process.offered(), process.taken());
-            let Ok(length) = self.socket.recv(&mut self.inbox) else {
-                // Whatever else was charged was lost, or is only just on its way.
-                if taken != offered {
-                    process.taken.store(offered, Release);
-                    self.expected_until = now + LONGEST_SEND;
-                }
-                return false;
-            };
-            self.expected_until = 0;
-            let taken = taken + self.unpack(&self.inbox[..length], deliver);
-            let offered = process.offered();
-            process.taken.store(taken.min(offered), Release);
-            if taken >= offered {
-                return false;
-            }
-        }
-        true
+        (0..DATAGRAMS_PER_ROUND).all(|_| self.receive_one(now, deliver))
+    }
+
+    fn set_hurry(&mut self, is_hurried: bool) {
+        self.is_hurried = is_hurried;
     }
 
     fn nudge(&mut self, process: Slot) {

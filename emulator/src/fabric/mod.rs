@@ -2,10 +2,13 @@
 
 mod bare;
 mod board;
+mod envelope;
 mod interface;
 #[cfg(test)]
 mod interleavings;
 mod launch;
+mod letterbox;
+mod linger;
 mod locks;
 mod loopback;
 mod member;

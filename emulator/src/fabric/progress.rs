@@ -2,7 +2,7 @@
 //!
 //! It never spins. While the program polls, it naps and leaves the socket alone, since being woken
 //! for packets that the program takes anyway would cost a core.
-#![allow(unsafe_code, reason = "std cannot block signals")]
+#![allow(unsafe_code, reason = "std cannot block signals or set a time slice")]
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
@@ -56,7 +56,8 @@ pub(super) struct Progress {
     last_poll: AtomicU64,
     /// When the thread wakes by itself; 0 while it is awake or about to be.
     wakes_at: AtomicU64,
-    watches_socket: AtomicBool,
+    /// Whether some arrivals do not wake it, since the program's polls take them.
+    trusts_polls: AtomicBool,
     is_stopped: AtomicBool,
     bell: UnixDatagram,
     ear: UnixDatagram,
@@ -70,11 +71,11 @@ impl Progress {
         let (bell, ear) = UnixDatagram::pair()?;
         bell.set_nonblocking(true)?;
         ear.set_nonblocking(true)?;
-        let (last_poll, wakes_at, is_stopped) = Default::default();
+        let (last_poll, wakes_at, trusts_polls, is_stopped) = Default::default();
         let progress = Arc::new(Self {
             last_poll,
             wakes_at,
-            watches_socket: true.into(),
+            trusts_polls,
             is_stopped,
             bell,
             ear,
@@ -91,7 +92,7 @@ impl Progress {
     /// Called with the node's lock held, as is the thread's planning of its sleep.
     pub(super) fn schedule(&self, deadline: Time, is_waiting: bool) {
         if deadline < self.wakes_at.load(Relaxed)
-            || is_waiting && !self.watches_socket.load(Relaxed)
+            || is_waiting && self.trusts_polls.load(Relaxed)
         {
             self.mark_awake();
             _ = self.bell.send(&[0]);
@@ -105,7 +106,7 @@ impl Progress {
 
     fn mark_awake(&self) {
         self.wakes_at.store(0, Relaxed);
-        self.watches_socket.store(true, Relaxed);
+        self.trusts_polls.store(false, Relaxed);
     }
 
     fn program_is_polling(&self, now: Time) -> bool {
@@ -115,18 +116,25 @@ impl Progress {
     /// Drives the node once. Gives the time to sleep until, and whether to watch the socket.
     fn turn(&self, node: &Node, eagerness: &mut Eagerness) -> Option<(Time, bool)> {
         let mut state = node.enter()?;
+        let letterbox = &node.member.process().letterbox;
         self.mark_awake();
+        letterbox.close();
         let one_sided = state.engine.nic.one_sided_packets;
         state.drive();
         state.transmit();
         let nic = &state.engine.nic;
         eagerness.update(one_sided, nic.one_sided_packets);
-        if nic.armed_queues == 0 && eagerness.turns == 0 && self.program_is_polling(nic.now) {
-            self.watches_socket.store(false, Relaxed);
-            return Some((nic.now + NAP, false));
+        let mut until = state.deadline();
+        if nic.armed_queues == 0 && self.program_is_polling(nic.now) {
+            self.trusts_polls.store(true, Relaxed);
+            letterbox.open();
+            if eagerness.turns == 0 {
+                return Some((nic.now + NAP, false));
+            }
+            until = until.min(nic.now + NAP);
         }
-        self.wakes_at.store(state.deadline(), Relaxed);
-        Some((state.deadline(), true))
+        self.wakes_at.store(until, Relaxed);
+        Some((until, true))
     }
 
     fn run(&self, node: &Weak<Node>, sockets: &[Arc<dyn AsFd + Send + Sync>]) {
@@ -137,9 +145,11 @@ impl Progress {
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
         let mut eagerness = Eagerness::default();
+        shorten_time_slice();
         while !self.is_stopped.load(Relaxed) {
             let now = monotonic();
-            let plan = if !self.watches_socket.load(Relaxed) && self.program_is_polling(now) {
+            let naps = eagerness.turns == 0 && self.trusts_polls.load(Relaxed);
+            let plan = if naps && self.program_is_polling(now) {
                 Some((now + NAP, false))
             } else {
                 node.upgrade()
@@ -166,6 +176,20 @@ impl Progress {
             if !watched[0].revents().is_empty() {
                 _ = self.ear.recv(&mut [0]);
             }
+        }
+    }
+}
+
+/// Linux lets a waking thread take a core from one with a longer slice, such as a program that
+/// spins on memory. The share of the processor stays the same, and before 6.12 nothing changes.
+fn shorten_time_slice() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: all zeros is a valid `sched_attr`, and both calls get a live one with its size.
+    unsafe {
+        let mut attr: libc::sched_attr = mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size_of_val(&attr), 0) == 0 {
+            attr.sched_runtime = 100 * MICROSECOND;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
         }
     }
 }

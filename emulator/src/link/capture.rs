@@ -139,6 +139,10 @@ impl Link for Captured {
         })
     }
 
+    fn set_hurry(&mut self, is_hurried: bool) {
+        self.inner.set_hurry(is_hurried);
+    }
+
     fn nudge(&mut self, process: Slot) {
         self.inner.nudge(process);
     }

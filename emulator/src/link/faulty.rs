@@ -253,6 +253,12 @@ impl Link for Faulty {
             .is_some_and(|inner| inner.receive(now, deliver))
     }
 
+    fn set_hurry(&mut self, is_hurried: bool) {
+        if let Some(inner) = &mut self.inner {
+            inner.set_hurry(is_hurried);
+        }
+    }
+
     fn nudge(&mut self, process: Slot) {
         self.inner.iter_mut().for_each(|inner| inner.nudge(process));
     }

@@ -103,6 +103,9 @@ pub(crate) trait Link: Send {
     /// Delivers some of the packets that have arrived. True if more may be waiting.
     fn receive(&mut self, now: Time, deliver: Deliver<'_>) -> bool;
 
+    /// While it is hurried, a link keeps back nothing that has arrived.
+    fn set_hurry(&mut self, _is_hurried: bool) {}
+
     /// Wakes a process, so that it looks at its socket and at the board.
     fn nudge(&mut self, process: Slot);
 }

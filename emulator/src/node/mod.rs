@@ -275,6 +275,7 @@ impl State {
         /// Enough to empty the socket's buffer.
         const MOST_ROUNDS: usize = 1024;
         // An ACK that has arrived must not lose to its timer just because it is not first in line.
+        self.link.set_hurry(self.engine.has_timer_due());
         for _ in 0..MOST_ROUNDS {
             if !self.receive() || !self.engine.has_timer_due() {
                 break;
@@ -294,7 +295,6 @@ impl State {
 
     pub(crate) fn transmit(&mut self) {
         self.engine.transmit(&mut self.link);
-        self.link.flush();
     }
 
     pub(crate) fn deadline(&self) -> Time {
