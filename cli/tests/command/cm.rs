@@ -71,6 +71,15 @@ fn each_kind_of_address_works_in_each_kind_of_world() {
     }
 }
 
+#[test]
+#[ignore = "needs librdmacm-dev"]
+fn a_peer_with_another_temporary_folder_is_connected_for_as_long_as_it_lives() {
+    let program = compiled("cm.c", &["-lrdmacm", "-libverbs"]);
+    let (mut run, folder) = (softverbs_run(&[]), tempfile::tempdir().unwrap());
+    run.env("OTHER_TMPDIR", folder.path());
+    output_of(run.arg(program).arg("other_tmpdir"));
+}
+
 fn stock_tools(options: &[&str], arguments: &[&str]) {
     let mut command = softverbs_run(options);
     command.arg(in_repository("tools/stock-tools"));

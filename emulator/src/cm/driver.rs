@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use softverbs_device::{Backing, Errno, Host};
+use softverbs_device::{Errno, Host};
 
 use super::manager::Manager;
 use super::network::Network;
@@ -67,8 +67,8 @@ impl ConnectionManager {
         let world = node.enter().map(|entered| entered.engine.nic.world.clone());
         let world = world.ok_or_else(|| io::Error::other("the host is the parent process's"))?;
         let fabric = node.member.board.secret.load(Relaxed);
-        let presence = (host.backing() == Backing::Emulated)
-            .then(|| Presence::announce(fabric, node.member.slot));
+        let presence = (node.member.folder())
+            .map(|folder| Presence::announce(folder, fabric, node.member.slot));
         let manager = Manager::new(Network::new(node.clone(), world, presence.transpose()?));
         let (alarm, ear) = UnixStream::pair()?;
         alarm.set_nonblocking(true)?;

@@ -11,7 +11,6 @@ use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::fabric::runtime_dir;
 use crate::link::Slot;
 
 pub(super) struct Presence {
@@ -26,9 +25,8 @@ pub(super) struct Presence {
 }
 
 impl Presence {
-    pub(super) fn announce(fabric: u64, slot: Slot) -> io::Result<Self> {
-        let stem =
-            runtime_dir()?.join(format!("cm-{:08x}", crc32fast::hash(&fabric.to_le_bytes())));
+    pub(super) fn announce(folder: &Path, fabric: u64, slot: Slot) -> io::Result<Self> {
+        let stem = folder.join(format!("cm-{:08x}", crc32fast::hash(&fabric.to_le_bytes())));
         let path = stem.with_added_extension(slot.to_string());
         // A child of the slot's last holder may still have the old one open.
         let _ = std::fs::remove_file(&path);

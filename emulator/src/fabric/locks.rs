@@ -197,4 +197,8 @@ impl Roster for Locks {
             _ = self.control(libc::F_OFD_SETLK, libc::F_UNLCK as _, MUTEX);
         }
     }
+
+    fn folder(&self) -> Option<&Path> {
+        self.path.parent()
+    }
 }

@@ -1,6 +1,7 @@
 //! One process's membership of a fabric.
 
 use std::fmt::Debug;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -21,6 +22,11 @@ pub(crate) trait Roster: Debug + Send + Sync {
 
     /// Runs `work` while no other process or thread does.
     fn exclusively(&self, work: &mut dyn FnMut());
+
+    /// Where the fabric's files are, if it has any.
+    fn folder(&self) -> Option<&Path> {
+        None
+    }
 }
 
 #[derive(Debug)]
@@ -63,6 +69,12 @@ impl Member {
 
     pub(crate) fn process(&self) -> &Process {
         &self.board.processes[usize::from(self.slot)]
+    }
+
+    /// The board's folder, which all members share whatever their own `TMPDIR`. `None` in a
+    /// simulation.
+    pub(crate) fn folder(&self) -> Option<&Path> {
+        self.roster.folder()
     }
 
     pub(crate) fn is_alive(&self, slot: Slot) -> bool {

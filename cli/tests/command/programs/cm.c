@@ -122,6 +122,29 @@ static void killed_peer(void) {
     OK(rdma_bind_addr(inherited, address(ip, PORT)));
 }
 
+/* Launchers give each rank a temporary folder of its own; the test passes one. */
+static void other_tmpdir(void) {
+    int ready[2];
+    OK(pipe(ready));
+    pid_t child = fork();
+    if (!child) {
+        alarm(60);
+        OK(setenv("SOFTVERBS_TMPDIR", getenv("OTHER_TMPDIR"), 1));
+        struct rdma_cm_id *listener = listen_at(ip, RDMA_PS_TCP);
+        CHECK(write(ready[1], "", 1) == 1);
+        answer(listener, NULL);
+        pause();
+    }
+    close(ready[1]);
+    CHECK(read(ready[0], &(char){0}, 1) == 1);
+    struct rdma_cm_id *client = dial(ip);
+    expect(client->channel, RDMA_CM_EVENT_ESTABLISHED, 0);
+    int was_cut = readable(client->channel, 600);
+    OK(kill(child, SIGKILL));
+    CHECK(!was_cut);
+    expect(client->channel, RDMA_CM_EVENT_DISCONNECTED, 0);
+}
+
 static void options(void) {
     struct rdma_cm_id *first = new_id(RDMA_PS_TCP), *second = new_id(RDMA_PS_TCP);
     FAILS(rdma_set_option(first, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &(int){0}, sizeof(int)), EINVAL);
@@ -435,7 +458,7 @@ int main(int count, char **arguments) {
         CASE(options), CASE(backlog), CASE(migration), CASE(descriptors), CASE(datagrams),
         CASE(multicast), CASE(own_qp), CASE(addresses), CASE(device_removal), CASE(address_change),
         CASE(silence), CASE(failed_call), CASE(shared_receives), CASE(unreliable_connection),
-        CASE(own_path), CASE(recent_calls),
+        CASE(own_path), CASE(recent_calls), CASE(other_tmpdir),
     };
     alarm(60);
     ip = count > 2 ? arguments[2] : ip;
