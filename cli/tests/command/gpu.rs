@@ -33,7 +33,8 @@ fn only_a_scenario_with_a_gpu_brings_a_libcuda() {
     );
 
     let run = ended(softverbs_run(&["--scenario", "gpu-one-host"]).arg(&program));
-    let expected = "cuDeviceGetCount 3\ncuMemAlloc_v2 201\n2 GPUs, in order, callback 800\ncuLaunchKernel 801\n";
+    let expected = "cuDeviceGetCount 3\ncuMemAlloc_v2 201\n2 GPUs, in order, callback 800\n\
+                    destroyed, in order\ndestroyed, in order\ncuLaunchKernel 801\n";
     assert_eq!(run.stdout, expected, "{}", run.stderr);
     assert!(run.stderr.contains("runs no kernels"), "{}", run.stderr);
 

@@ -30,6 +30,10 @@ fn with_stack<T: Default>(visit: impl FnOnce(&mut Vec<u64>) -> T) -> T {
 pub(super) struct Context {
     pub gpu: EmulatedGpu,
     pub default_stream: Stream,
+    /// Waits for the work that destroyed streams have left behind.
+    pub retired: Stream,
+    /// The same, for those that took turns with the default stream.
+    pub retired_blocking: Stream,
 }
 
 pub(super) fn handle_of(ordinal: u32) -> u64 {
@@ -48,10 +52,12 @@ impl Driver {
         let gpu = face::open_gpu(self.host, ordinal)?;
         let place = &self.gpus[ordinal as usize].1;
         if place.get().is_none() {
-            let default_stream = face::quietly(|| gpu.create_stream())?;
+            let stream = || face::quietly(|| gpu.create_stream());
             _ = place.set(Context {
+                default_stream: stream()?,
+                retired: stream()?,
+                retired_blocking: stream()?,
                 gpu,
-                default_stream,
             });
         }
         Ok(handle_of(ordinal))

@@ -50,9 +50,15 @@ impl Driver {
         let streams = self.streams.lock().clone().into_iter();
         let others = streams
             .filter(|(_, (gpu, blocks))| *gpu == context.ordinal() && (*blocks || !only_blocking));
-        // One that another thread has just destroyed needs no waiting for.
-        others
-            .for_each(|(other, _)| _ = quietly(|| context.gpu.wait_stream(stream, Stream(other))));
+        // These come last, to stand in for any that another thread destroys meanwhile.
+        let retired = [
+            Some(context.retired_blocking),
+            (!only_blocking).then_some(context.retired),
+        ];
+        let others = others.map(|(other, _)| Stream(other));
+        for other in others.chain(retired.into_iter().flatten()) {
+            _ = quietly(|| context.gpu.wait_stream(stream, other));
+        }
     }
 
     /// Blocks until all of a context's work is over.
@@ -118,14 +124,16 @@ extern "C" fn cuStreamCreateWithPriority(stream: Out<'_, u64>, flags: u32, _: i3
 extern "C" fn cuStreamDestroy_v2(stream: u64) -> Status {
     const CALL: &str = "cuStreamDestroy";
     enter(CALL, |driver| {
+        let (context, doomed, blocks) = driver.find(CALL, stream)?;
+        let heir = if blocks {
+            context.retired_blocking
+        } else {
+            context.retired
+        };
+        // If the handle is bad, the call below says so.
+        _ = quietly(|| context.gpu.wait_stream(heir, doomed));
         // SAFETY: the emulator checks the handle.
-        unsafe {
-            driver
-                .find(CALL, stream)?
-                .0
-                .gpu
-                .destroy_stream(Stream(stream))
-        }?;
+        unsafe { context.gpu.destroy_stream(Stream(stream)) }?;
         driver.streams.lock().remove(&stream);
         Ok(())
     })

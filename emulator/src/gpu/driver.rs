@@ -134,7 +134,8 @@ impl EmulatedGpu {
     /// Holds `stream`'s later work until `other`'s present work is over.
     pub fn wait_stream(&self, stream: Stream, other: Stream) -> Result<()> {
         self.call("cuStreamWaitEvent", |gpus| {
-            let mut work = Some(Work::Wait(gpus.streams.end_of(other)?));
+            let end = gpus.streams.end_of(other)?;
+            let mut work = (!gpus.streams.has_passed(end)).then_some(Work::Wait(end));
             gpus.streams.submit(stream, &mut work, self.node.site.now())
         })
     }

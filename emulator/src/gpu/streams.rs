@@ -231,7 +231,7 @@ impl Streams {
             .ok_or_else(|| unknown("event"))
     }
 
-    fn has_passed(&self, mark: Mark) -> bool {
+    pub(super) fn has_passed(&self, mark: Mark) -> bool {
         (self.queues.get(&mark.stream)).is_none_or(|queue| queue.finished >= mark.count)
     }
 

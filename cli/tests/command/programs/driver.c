@@ -44,6 +44,15 @@ int main(void) {
     CALL(cuMemcpyHtoDAsync_v2, memory, pinned, sizeof text, stream);
     CALL(cuMemcpyDtoH_v2, text, memory, sizeof text);
     printf("%d GPUs, %s, callback %d\n", count, text, from_callback);
+    // A destroyed stream's work goes on, and is waited for as before.
+    for (int non_blocking = 0; non_blocking < 2; non_blocking++) {
+        strcpy(pinned, "too early");
+        CALL(cuStreamCreate, &stream, non_blocking);
+        CALL(cuLaunchHostFunc, stream, fill_slowly, pinned);
+        CALL(cuStreamDestroy_v2, stream);
+        non_blocking ? CALL(cuCtxSynchronize, 0) : CALL(cuStreamSynchronize, NULL);
+        printf("destroyed, %s\n", (char *)pinned);
+    }
     SHOW(cuLaunchKernel, NULL);
     return 0;
 }
