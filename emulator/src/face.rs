@@ -1,6 +1,6 @@
 //! What the drop-in libraries need beyond the traits. Not public API.
 
-use softverbs_device::{DeviceAttr, GidEntry, PortAttr, Qp, Result, SendRequest};
+use softverbs_device::{DeviceAttr, GidEntry, PortAttr, Qp, Result, SendRequest, gpu};
 
 pub use crate::fabric::runtime_dir;
 pub use crate::gpu::{DRIVER_VERSION, EmulatedGpu, Turn};
@@ -60,9 +60,9 @@ pub fn check_batch(
     verdict.unwrap_or(Ok(())).map_err(refuse)
 }
 
-/// Opens a GPU, with the calls that only libcuda has.
-pub fn open_gpu(host: &EmulatedHost, ordinal: u32) -> softverbs_device::gpu::Result<EmulatedGpu> {
-    EmulatedGpu::open(&host.node, ordinal)
+/// Opens a GPU that the host has listed, with the calls that only libcuda has.
+pub fn open_gpu(host: &EmulatedHost, listed: gpu::Info) -> gpu::Result<EmulatedGpu> {
+    EmulatedGpu::retain(&host.node, listed)
 }
 
 /// Records what only the C face can see.

@@ -43,6 +43,13 @@ fn only_a_scenario_with_a_gpu_brings_a_libcuda() {
 }
 
 #[test]
+fn making_a_context_is_not_another_cu_init() {
+    let program = compiled("driver.c", &["-std=gnu17", "-ldl"]);
+    let mut run = softverbs_run(&["--scenario", "gpu", "--fault", "fail call=cuInit nth=2"]);
+    assert!(output_of(run.arg(program)).contains("1 GPUs, in order"));
+}
+
+#[test]
 fn bench_names_the_channel_that_each_world_leads_to() {
     let worlds = [
         ("gpu", None, "cuda-gdr"),

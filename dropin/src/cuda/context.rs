@@ -48,8 +48,8 @@ impl Context {
 
 impl Driver {
     fn retain(&self, call: &str, device: c_int) -> Answer<u64> {
-        let ordinal = self.info(call, device)?.ordinal;
-        let gpu = face::open_gpu(self.host, ordinal)?;
+        let info = self.info(call, device)?;
+        let (ordinal, gpu) = (info.ordinal, face::open_gpu(self.host, info.clone())?);
         let place = &self.gpus[ordinal as usize].1;
         if place.get().is_none() {
             let stream = || face::quietly(|| gpu.create_stream());

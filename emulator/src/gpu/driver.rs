@@ -80,10 +80,18 @@ impl EmulatedGpu {
     }
 
     pub(crate) fn open(node: &Arc<Node>, ordinal: u32) -> Result<Self> {
-        let info = Info::pick(Self::list(node)?, ordinal)?;
+        Self::retain(node, Info::pick(Self::list(node)?, ordinal)?)
+    }
+
+    /// Opens one of those that [`EmulatedGpu::list`] gave, with no further `cuInit`.
+    pub(crate) fn retain(node: &Arc<Node>, info: Info) -> Result<Self> {
         // Streams need whatever drives the node.
         let retain = |state: &mut State| Ok(state.connect(node)?);
-        call(node, ("cuDevicePrimaryCtxRetain", Some(ordinal)), retain)?;
+        call(
+            node,
+            ("cuDevicePrimaryCtxRetain", Some(info.ordinal)),
+            retain,
+        )?;
         let node = node.clone();
         Ok(Self { node, info })
     }
