@@ -131,6 +131,20 @@ struct DmaBuf {
 }
 
 impl Space {
+    /// The allocation whose pages hold a range. Programs round out to whole pages, which
+    /// allocations share, so the range may begin and end in a neighbour.
+    fn covering(&self, address: u64, len: u64) -> Option<&Arc<Block>> {
+        let (page, end) = (page_size() as u64, address.saturating_add(len));
+        let last_in_page = self.before(address | (page - 1)).next();
+        self.around(address)
+            .into_iter()
+            .chain(last_in_page)
+            .find(|block| {
+                block.kind == Kind::Device
+                    && end <= (block.start + block.len).next_multiple_of(page)
+            })
+    }
+
     pub(super) fn export_dma_buf(&self, gpu: usize, address: u64, len: u64) -> Answer<OwnedFd> {
         if !self.cards[gpu].spec.dma_buf {
             decline!(
@@ -145,16 +159,7 @@ impl Space {
                 "the address and the size must be whole pages of {page} bytes"
             );
         }
-        // Allocations share pages, so the range may begin and end in a neighbour.
-        let end = address.saturating_add(len);
-        let covers = |block: &Arc<Block>| {
-            block.kind == Kind::Device && end <= (block.start + block.len).next_multiple_of(page)
-        };
-        if !self
-            .before(address.saturating_add(page - 1))
-            .next()
-            .is_some_and(covers)
-        {
+        if self.covering(address, len).is_none() {
             decline!(INVALID_VALUE, "the pages are not those of one allocation");
         }
         let mut file = anonymous_file("softverbs-dma-buf")?;
@@ -171,9 +176,12 @@ impl Space {
 
     /// The aperture for `ibv_reg_mr`, if the address is a GPU's.
     pub(crate) fn peer_memory(&self, span: Span) -> Option<Verdict<Aperture>> {
-        let block = self
-            .around(span.addr)
-            .filter(|block| block.kind == Kind::Device)?;
+        let rounded_out = || {
+            let block = self.covering(span.addr, span.length)?;
+            (block.start.checked_sub(span.addr)? < span.length).then_some(block)
+        };
+        let block = self.around(span.addr).or_else(rounded_out);
+        let block = block.filter(|block| block.kind == Kind::Device)?;
         if !self.cards[block.gpu].spec.peer_memory {
             let cause = "the memory is a GPU's, and nvidia_peermem is not loaded";
             return Some(Err(Refusal::new(Errno::EFAULT, cause)));
@@ -211,14 +219,7 @@ impl Space {
         if len == 0 {
             return Err(Refusal::new(Errno::EINVAL, "the region is empty"));
         }
-        // Programs round a region out to whole pages, and a real driver pins those anyway.
-        let (page, end) = (page_size() as u64, address.saturating_add(len));
-        let block = self
-            .around(address)
-            .or(self.before(address | (page - 1)).next());
-        let block = block.filter(|block| {
-            block.kind == Kind::Device && end <= (block.start + block.len).next_multiple_of(page)
-        });
+        let block = self.covering(address, len);
         let found = block.and_then(|block| Some((block, block.arena.lend(address, len)?)));
         let Some((block, memory)) = found else {
             return Err(Refusal::new(
@@ -245,5 +246,41 @@ impl Space {
             needs_flush: card.spec.needs_flush,
             acs: card.spec.acs,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+    use crate::Scenario;
+
+    #[test]
+    fn whole_pages_that_begin_in_a_neighbour_are_of_the_allocation_that_they_cover() {
+        let scenario = Scenario::builtin("gpu").unwrap();
+        let mut space = Space::new(&scenario.hosts[0].gpus, "a", 0);
+        let [small, large] = [512, 1 << 20].map(|len| space.alloc(0, len).unwrap());
+        let length = (1 << 20) + page_size() as u64;
+        let span = |addr, length| Span {
+            addr,
+            length,
+            iova: 0,
+        };
+        let owner = |space: &Space, length| {
+            let aperture = space.peer_memory(span(small, length))?;
+            Some(aperture.map(|it| it.block.start).map_err(|it| it.errno))
+        };
+
+        let fd = space.export_dma_buf(0, small, length).unwrap();
+        let aperture = space.dma_buf(Some(fd.as_fd()), span(0, length)).unwrap();
+        assert_eq!(aperture.block.start, large);
+        assert_eq!(owner(&space, 512), Some(Ok(small)));
+        assert_eq!(owner(&space, length), Some(Ok(large)));
+        assert_eq!(owner(&space, length + 1), Some(Err(Errno::EFAULT)));
+
+        space.free(small, Kind::Device).unwrap();
+        assert_eq!(owner(&space, 512), None);
+        assert_eq!(owner(&space, length), Some(Ok(large)));
     }
 }
