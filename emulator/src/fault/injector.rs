@@ -30,7 +30,7 @@ impl Brought {
 
     fn counts_packets(&self) -> bool {
         let rule = &self.rule;
-        rule.after > 0 || rule.probability.is_some() || rule.opcode.is_some() || rule.qp.is_some()
+        rule.after > 0 || rule.count.is_some() || rule.probability.is_some()
     }
 
     fn selects(&self, world: &World, port: PortId) -> bool {

@@ -56,8 +56,8 @@ pub(crate) enum Action {
     Complete(Status),
     /// Keeps something back until the test releases it; in simulation only.
     Hold(Held),
-    // The rest change the world for every process. With `after` or `probability` they count the
-    // packets that the selected device sends, and strike once; otherwise they go by the clock.
+    // The rest change the world for every process. With `after`, `count` or `probability` they
+    // count the packets that the selected device sends; otherwise they go by the clock.
     PortDown,
     DeviceRemove,
     /// The addresses that are not link-local vanish, and return after `lasting` at other indexes.

@@ -11,6 +11,7 @@ use crate::rig::eventually;
 
 on_both_networks! {
     a_port_goes_down_for_every_process,
+    a_change_with_a_count_waits_for_the_first_packet,
     a_short_flap_raises_both_events_and_rc_rides_it_out,
     a_removed_device_fails_its_work_and_can_be_released,
     a_device_that_returns_must_be_opened_again,
@@ -47,6 +48,16 @@ async fn a_port_goes_down_for_every_process(network: Network) {
     assert_eq!(b.events(), []);
     cannot_reach(&b, &a).await;
     cluster.explains(CompletionFailed, "softverbs0 of host a is down");
+}
+
+async fn a_change_with_a_count_waits_for_the_first_packet(network: Network) {
+    for rule in ["port-down host=a nth=1", "port-down host=a count=2"] {
+        let cluster = network.two_hosts(&[rule]);
+        let (a, b) = cluster.nics();
+        assert_eq!(a.port.state, PortState::Active, "{rule}");
+        trip(&a, &b).await;
+        a.event(EventKind::PortError).await;
+    }
 }
 
 async fn a_short_flap_raises_both_events_and_rc_rides_it_out(network: Network) {
