@@ -15,7 +15,6 @@ use super::presence::Presence;
 use super::{Refusal, refuse};
 use crate::link::Slot;
 use crate::node::{Mad, Node};
-use crate::time::Time;
 use crate::world::{PortId, World};
 use crate::{EmulatedHost, FindingKind};
 
@@ -62,8 +61,6 @@ pub(super) struct Network {
     node: Arc<Node>,
     /// A copy of the node's, which [`Network::look_around`] brings up to date.
     pub world: World,
-    changes_version: u64,
-    last_look: Time,
     /// None in a simulation.
     pub presence: Option<Presence>,
 }
@@ -79,10 +76,8 @@ pub(super) fn port(host: usize, space: Space, number: u16) -> Port {
 impl Network {
     pub(super) fn new(node: Arc<Node>, world: World, presence: Option<Presence>) -> Self {
         Self {
-            last_look: node.site.now(),
             node,
             world,
-            changes_version: 0,
             presence,
         }
     }
@@ -93,14 +88,8 @@ impl Network {
 
     /// Brings the world up to date, and gives what has befallen its ports.
     pub(super) fn look_around(&mut self) -> Vec<(PortId, EventKind)> {
-        let (board, now) = (&self.node.member.board, self.node.site.now());
-        let version = board.changes_version.load(Acquire);
-        if std::mem::replace(&mut self.changes_version, version) != version {
-            // From the last look on, so that an outage that is over already is not missed.
-            self.world.set_changes(board.changes(), self.last_look);
-        }
-        self.last_look = now;
-        self.world.advance(now)
+        self.world
+            .follow(&self.node.member.board, self.node.site.now())
     }
 
     pub(super) fn view(&self) -> View<'_> {

@@ -8,7 +8,6 @@ mod management;
 use std::io;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -99,7 +98,6 @@ pub(crate) struct State {
     pub link: Faulty,
     pub gpus: Gpus,
     chance: Xoshiro256PlusPlus,
-    changes_version: u64,
     /// Whether a port has changed since the lock was taken.
     has_port_news: bool,
     has_crashed: bool,
@@ -157,7 +155,6 @@ impl Node {
             ),
             link: Faulty::new(injector(), member.clone(), recorder.clone()),
             chance,
-            changes_version: 0,
             has_port_news: false,
             has_crashed: false,
         };
@@ -250,17 +247,10 @@ impl State {
     }
 
     fn follow_world(&mut self, node: &Node) {
-        let (board, nic) = (&node.member.board, &mut self.engine.nic);
-        let version = board.changes_version.load(Acquire);
-        if version != self.changes_version {
-            self.changes_version = version;
-            nic.world.set_changes(board.changes(), nic.now);
-        }
-        if nic.world.next_change() <= nic.now {
-            for (port, kind) in nic.world.advance(nic.now) {
-                self.engine.handle_port_event(Some(port), kind);
-                self.has_port_news = true;
-            }
+        let nic = &mut self.engine.nic;
+        for (port, kind) in nic.world.follow(&node.member.board, nic.now) {
+            self.engine.handle_port_event(Some(port), kind);
+            self.has_port_news = true;
         }
     }
 

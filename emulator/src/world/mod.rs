@@ -4,6 +4,7 @@ mod change;
 mod route;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 
 use softverbs_device::{
     DeviceAttr, DeviceFlags, EventKind, Gid, GidEntry, LinkLayer, Mtu, PortAttr, PortState,
@@ -13,6 +14,7 @@ pub(crate) use change::{Change, ChangeKind};
 pub(crate) use route::Source;
 
 use crate::Scenario;
+use crate::fabric::Board;
 use crate::scenario::{DeviceSpec, Features, GidSpec, HostSpec};
 use crate::time::{NEVER, Time};
 
@@ -41,6 +43,10 @@ pub(crate) struct World {
     pub real_network: bool,
     ports: Vec<Port>,
     changes: Vec<Change>,
+    /// The board's, when `changes` was read from it.
+    changes_version: u64,
+    /// `NEVER` before the first, so that a new process hears of no past outage.
+    last_look: Time,
     /// Moves on whenever a route might have changed.
     epoch: u64,
     next_change: Time,
@@ -54,6 +60,8 @@ impl World {
             real_network,
             ports,
             changes: Vec::new(),
+            changes_version: 0,
+            last_look: NEVER,
             epoch: 1,
             next_change: NEVER,
         }
@@ -98,15 +106,25 @@ impl World {
         format!("{} of host {}", self.spec(id).name, self.host(id).name)
     }
 
-    /// Replaces the list of changes. They take effect at the next [`World::advance`].
-    pub(crate) fn set_changes(&mut self, changes: Vec<Change>, now: Time) {
-        self.changes = changes;
-        self.next_change = self.next_change.min(now);
+    /// Catches up with the board's changes, and gives the events that they raise by `now`.
+    #[inline]
+    pub(crate) fn follow(&mut self, board: &Board, now: Time) -> Vec<(PortId, EventKind)> {
+        let last_look = std::mem::replace(&mut self.last_look, now);
+        let version = board.changes_version.load(Acquire);
+        if version != self.changes_version {
+            (self.changes_version, self.changes) = (version, board.changes());
+            // From the last look on, since another process's outage may be over already.
+            self.next_change = self.next_change.min(last_look).min(now);
+        }
+        if self.next_change > now {
+            return Vec::new();
+        }
+        self.advance(now)
     }
 
-    /// Goes through every change up to `now`, so that a short outage is not missed, and gives
-    /// the events that they raise.
-    pub(crate) fn advance(&mut self, now: Time) -> Vec<(PortId, EventKind)> {
+    /// Goes through every change up to `now`, so that a short outage is not missed.
+    #[cold]
+    fn advance(&mut self, now: Time) -> Vec<(PortId, EventKind)> {
         let mut events = Vec::new();
         while self.next_change <= now {
             let moment = self.next_change;

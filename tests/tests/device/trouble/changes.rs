@@ -13,6 +13,7 @@ on_both_networks! {
     a_port_goes_down_for_every_process,
     a_change_with_a_count_waits_for_the_first_packet,
     a_short_flap_raises_both_events_and_rc_rides_it_out,
+    a_process_that_made_no_call_during_a_flap_still_hears_of_it,
     a_removed_device_fails_its_work_and_can_be_released,
     a_device_that_returns_must_be_opened_again,
     gids_move_with_an_event,
@@ -67,6 +68,18 @@ async fn a_short_flap_raises_both_events_and_rc_rides_it_out(network: Network) {
     a.event(EventKind::PortError).await;
     a.event(EventKind::PortActive).await;
     assert_eq!(a.device.query_port(1).unwrap().state, PortState::Active);
+}
+
+async fn a_process_that_made_no_call_during_a_flap_still_hears_of_it(network: Network) {
+    let cluster = network.two_hosts(&["port-down host=a after=1 for=20ms"]);
+    let ((a, b), bystander) = (cluster.nics(), cluster.nic("a"));
+    trip(&a, &b).await;
+    a.event(EventKind::PortActive).await;
+    assert_eq!(
+        bystander.events(),
+        [EventKind::PortError, EventKind::PortActive]
+    );
+    assert_eq!(cluster.nic("a").events(), []);
 }
 
 async fn a_removed_device_fails_its_work_and_can_be_released(network: Network) {
