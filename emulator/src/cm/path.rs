@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use softverbs_device::{Address, Errno, Gid, GidType, LinkLayer, Mtu, PortState, Subnet};
 
 use super::{Refusal, refuse};
+use crate::wire::pkeys_match;
 use crate::world::{ANY_PORT, PortId, Source, World};
 
 /// 0.54 s, as Linux gives RoCE.
@@ -76,10 +77,7 @@ impl Path {
     fn new(world: &World, port: PortId, source: Source, to: PortId, dgid: Gid) -> Self {
         let ours = world.spec(port);
         let theirs = if to == ANY_PORT { ours } else { world.spec(to) };
-        let matches = |pkey: &u16| {
-            let mut others = theirs.pkeys.iter();
-            others.any(|other| (pkey ^ other) & 0x7fff == 0 && (pkey | other) & 0x8000 != 0)
-        };
+        let matches = |&pkey: &u16| theirs.pkeys.iter().any(|&other| pkeys_match(pkey, other));
         let pkey = ours.pkeys.iter().copied().find(matches);
         Self {
             port,

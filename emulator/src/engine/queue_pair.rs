@@ -17,10 +17,7 @@ use crate::fabric::Quota;
 use crate::link::Hop;
 use crate::report::FindingKind;
 use crate::scenario::Features;
-use crate::wire::{MASK_24, Packet};
-
-/// The bit of a pkey that makes its holder a full member of the partition.
-const FULL_MEMBER: u16 = 0x8000;
+use crate::wire::{FULL_MEMBER, MASK_24, Packet, pkeys_match};
 
 pub(super) struct QueuePair {
     pub owner: Context,
@@ -47,11 +44,6 @@ pub(super) struct QueuePair {
 }
 
 object!(QueuePair, "QP");
-
-/// Two ports may talk if they share a partition, and one is a full member of it (IBA 10.9.3).
-fn pkeys_match(a: u16, b: u16) -> bool {
-    (a ^ b) & !FULL_MEMBER == 0 && a & !FULL_MEMBER != 0 && (a | b) & FULL_MEMBER != 0
-}
 
 pub(super) fn find_qp(
     qps: &mut FxHashMap<u32, Box<QueuePair>>,

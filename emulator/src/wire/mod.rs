@@ -18,6 +18,14 @@ pub(crate) const MASK_24: u32 = 0xff_ffff;
 /// The QP number that addresses a multicast group.
 pub(crate) const MULTICAST_QP: u32 = MASK_24;
 
+/// The bit of a pkey that makes its holder a full member of the partition.
+pub(crate) const FULL_MEMBER: u16 = 0x8000;
+
+/// Two ports may talk if they share a partition, and one is a full member of it (IBA 10.9.3).
+pub(crate) fn pkeys_match(a: u16, b: u16) -> bool {
+    (a ^ b) & !FULL_MEMBER == 0 && a & !FULL_MEMBER != 0 && (a | b) & FULL_MEMBER != 0
+}
+
 /// How far `psn` is ahead of `base`; negative in the half of the circle behind it.
 pub(crate) fn psn_distance(base: u32, psn: u32) -> i32 {
     (psn.wrapping_sub(base) << 8).cast_signed() >> 8

@@ -44,7 +44,11 @@ fn at(ip: &str) -> SocketAddr {
 
 impl Pair {
     fn new(scenario: &str, seed: u64) -> Self {
-        let simulation = Simulation::new(Scenario::builtin(scenario).unwrap(), seed);
+        Self::within(Scenario::builtin(scenario).unwrap(), seed)
+    }
+
+    fn within(scenario: Scenario, seed: u64) -> Self {
+        let simulation = Simulation::new(scenario, seed);
         let ends = ["a", "b"].map(|name| {
             let (node, (sender, inbox)) = (simulation.host(name).node, mpsc::channel());
             node.on_management(move |mad| _ = mad.map(|mad| sender.send(mad).ok()))
@@ -196,6 +200,19 @@ fn hosts_connect_by_address_and_by_loopback_in_awkward_worlds() {
         pair.connect("127.0.0.1", A);
         pair.connect("::1", A);
         assert_eq!(pair.simulation.report().findings, [], "{scenario}");
+    }
+}
+
+#[test]
+fn a_path_passes_over_the_invalid_partition() {
+    let device = "device = [{ name = 'nic', pkeys = [0x8000, 0xffff] }]";
+    let text = format!("host = [{{ name = 'a', {device} }}, {{ name = 'b', {device} }}]");
+    let mut pair = Pair::within(text.parse().unwrap(), 0);
+    pair.listen(B, "0.0.0.0");
+    let (client, server) = pair.connect("198.18.0.2", B);
+    for (side, id) in [(A, client), (B, server)] {
+        let (attr, _) = pair.on(side).qp_attr(id, QpState::Init).unwrap();
+        assert_eq!(attr.pkey_index, 1);
     }
 }
 
