@@ -53,7 +53,7 @@ impl Rule {
         Self::new(Action::DelayReceive(by))
     }
 
-    /// Fails a verbs or connection manager call, given by its C name.
+    /// Fails a verbs, connection manager or CUDA call, given by its C name.
     pub fn fail(call: &'static str, errno: Errno) -> Self {
         Self::new(Action::Fail { call, errno })
     }

@@ -88,6 +88,8 @@ fn a_line_may_be_typed_loosely() {
             "fail call=ibv_create_cq_ex",
             "fail call=ibv_create_cq errno=ENOMEM",
         ),
+        ("fail call=cuMemcpyHtoD", "fail call=cuMemcpyAsync"),
+        ("fail call=ibv_reg_buf_mr", "fail call=ibv_reg_mr"),
     ];
     for (loose, exact) in same {
         assert_eq!(rule(loose), rule(exact));
