@@ -14,6 +14,7 @@ use crate::fault::Brought;
 use crate::memory::Mapped;
 use crate::node::{self, Node, Setup};
 use crate::report::{History, Journal, Recorder};
+use crate::scenario::Problem;
 use crate::time::after;
 use crate::world::World;
 use crate::{EmulatedHost, Report, Rule, Scenario, ScenarioError};
@@ -49,6 +50,10 @@ struct Settings {
 
 impl Simulation {
     /// Starts a scenario at time 0.
+    ///
+    /// # Panics
+    ///
+    /// If its rules schedule more than 4,096 changes to ports, one for each rule and port.
     pub fn new(scenario: Scenario, seed: u64) -> Self {
         let shared = Arc::new(Shared {
             world: World::new(Arc::new(scenario), false),
@@ -61,7 +66,9 @@ impl Simulation {
         });
         let simulation = Self { shared };
         for rule in &simulation.shared.world.scenario.faults {
-            simulation.bring(rule.clone());
+            simulation
+                .bring(rule.clone())
+                .unwrap_or_else(|error| panic!("{error}"));
         }
         simulation
     }
@@ -130,9 +137,11 @@ impl Simulation {
     }
 
     /// Adds a fault from now on. Its `at` counts from now.
+    ///
+    /// Fails if the rule does not fit the scenario, or needs more than is left of the room for
+    /// 4,096 changes to ports. Those that did fit then stay.
     pub fn inject(&self, rule: Rule) -> Result<(), ScenarioError> {
-        self.bring(self.shared.world.scenario.check(&rule)?);
-        Ok(())
+        self.bring(self.shared.world.scenario.check(&rule)?)
     }
 
     /// How many packets, completions and handshake writes `hold` rules are keeping back.
@@ -200,7 +209,7 @@ impl Simulation {
         }
     }
 
-    fn bring(&self, rule: Rule) {
+    fn bring(&self, rule: Rule) -> Result<(), ScenarioError> {
         let Shared {
             world,
             medium,
@@ -215,6 +224,13 @@ impl Simulation {
             owner: None,
         };
         let changes = brought.scheduled(world);
+        if !changes
+            .iter()
+            .all(|&(change, owner)| board.add_change(change, owner))
+        {
+            let problem = Problem::new("the simulation has no room for more changes to ports");
+            return Err(problem.in_rule(&brought.rule.to_string()));
+        }
         if let Some((first, _)) = changes.first() {
             let at = (first.start > 0).then(|| Duration::from_nanos(first.start));
             history.lock().fired.push(Rule {
@@ -222,14 +238,9 @@ impl Simulation {
                 ..brought.rule.clone()
             });
         }
-        for (change, owner) in changes {
-            assert!(
-                board.add_change(change, owner),
-                "too many changes to ports in one simulation"
-            );
-        }
         self.each_process(|state| state.add_rule(&brought));
         settings.lock().rules.push(brought);
+        Ok(())
     }
 }
 

@@ -192,3 +192,12 @@ async fn a_change_by_the_clock_strikes_the_named_device_on_time() {
     }
     assert_eq!(other.events(), []);
 }
+
+#[test]
+fn a_simulation_refuses_more_changes_than_it_has_room_for() {
+    let simulation = Simulation::new(scenario("two-hosts", &[]), 1);
+    let inject = || simulation.inject("port-down at=1h".parse().unwrap());
+    (0..2048).for_each(|_| inject().unwrap());
+    let message = inject().unwrap_err().to_string();
+    assert!(message.contains("no room for more changes"), "{message}");
+}
