@@ -30,7 +30,7 @@ pub struct Report {
     pub packets_sent: u64,
     /// Packets that were sent before.
     pub retransmits: u64,
-    /// How often a rule fired.
+    /// How often a rule fired. Changes to ports that go by the clock are not counted.
     pub faults_fired: u64,
     /// What went wrong, in order of first sight and with repeats folded.
     pub findings: Vec<Finding>,
