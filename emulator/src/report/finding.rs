@@ -53,12 +53,24 @@ finding_kinds! {
     PacketLost "packet-lost",
     /// Objects were still alive at exit. Only strict mode looks for this.
     ObjectsLeaked "objects-leaked",
+    /// A kind that a later release wrote in a report. It does not count as misuse.
+    #[serde(other)]
+    Unknown "unknown",
 }
 
 impl FindingKind {
     /// Whether it is a mistake of the program's, which fails a strict run.
     pub fn is_misuse(self) -> bool {
-        self <= Self::InheritedHandle
+        matches!(
+            self,
+            Self::BufferChanged
+                | Self::RegionDeregistered
+                | Self::RegionUnmapped
+                | Self::UnsignalledOverflow
+                | Self::CqOverrun
+                | Self::DestroyedHandle
+                | Self::InheritedHandle
+        )
     }
 }
 

@@ -20,6 +20,7 @@ const SUMMARY_LINES: usize = 10;
 ///
 /// Its `Display` is a short summary for people, which is empty after a clean run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Report {
     /// The version of this format.
@@ -78,5 +79,23 @@ impl fmt::Display for Report {
             )?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_of_another_release_can_be_read() {
+        let text = r#"{
+            "version": 1, "new_field": 2, "retransmits": 3,
+            "findings": [{ "kind": "new-kind", "message": "why", "count": 1 }]
+        }"#;
+        let report: Report = serde_json::from_str(text).unwrap();
+        assert_eq!((report.retransmits, report.completions), (3, 0));
+        assert_eq!(report.findings[0].kind, FindingKind::Unknown);
+        assert_eq!(report.to_string(), "softverbs: why\n");
+        assert!(!report.has_misuse());
     }
 }
