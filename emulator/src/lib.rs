@@ -39,7 +39,7 @@ mod time;
 mod wire;
 mod world;
 
-pub use explore::{Counterexample, Verdict, explore};
+pub use explore::{Counterexample, Outcome, explore};
 pub use fabric::{Fabric, FabricError, FabricOptions};
 pub use fault::Rule;
 pub use node::EmulatedHost;

@@ -5,7 +5,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 use std::time::Duration;
 
-use super::Verdict;
+use super::Outcome;
 use crate::{Rule, Scenario, Simulation};
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
@@ -66,10 +66,10 @@ pub(super) struct Failure {
     pub fired: Vec<Rule>,
 }
 
-pub(super) fn attempt<V: Verdict>(
+pub(super) fn attempt<O: Outcome>(
     scenario: &Scenario,
     seed: u64,
-    body: &mut impl AsyncFnMut(Simulation) -> V,
+    body: &mut impl AsyncFnMut(Simulation) -> O,
 ) -> Option<Failure> {
     assert!(
         tokio::runtime::Handle::try_current().is_err(),
@@ -89,7 +89,7 @@ pub(super) fn attempt<V: Verdict>(
     let first_panic = PANICS.take().and_then(|panics| panics.into_iter().next());
     let symptom = first_panic.or_else(|| {
         let message = match outcome {
-            Ok(Ok(verdict)) => verdict.failure()?,
+            Ok(Ok(returned)) => returned.failure()?,
             Ok(Err(_)) => "the body hung: it had not ended after ten simulated minutes".to_owned(),
             Err(_) => "the body panicked".to_owned(),
         };

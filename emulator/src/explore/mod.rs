@@ -6,22 +6,32 @@ mod shrink;
 use std::fmt;
 
 use attempt::{Failure, attempt};
+use sealed::Sealed;
 
 use crate::{Rule, Scenario, Simulation};
 
-/// What a test body may return. A panic is a failure too.
-pub trait Verdict {
-    /// What went wrong, if anything did.
-    fn failure(self) -> Option<String>;
+/// What a test body may return: `()`, or a `Result` whose error is a failure, as a panic is.
+///
+/// It is sealed.
+pub trait Outcome: Sealed {}
+
+impl Outcome for () {}
+impl<T, E: fmt::Display> Outcome for Result<T, E> {}
+
+mod sealed {
+    pub trait Sealed {
+        /// What went wrong, if anything did.
+        fn failure(self) -> Option<String>;
+    }
 }
 
-impl Verdict for () {
+impl Sealed for () {
     fn failure(self) -> Option<String> {
         None
     }
 }
 
-impl<T, E: fmt::Display> Verdict for Result<T, E> {
+impl<T, E: fmt::Display> Sealed for Result<T, E> {
     fn failure(self) -> Option<String> {
         self.err().map(|error| error.to_string())
     }
@@ -83,10 +93,10 @@ impl std::error::Error for Counterexample {}
 /// assert_eq!(needed, "fail call=ibv_alloc_pd errno=ENOMEM host=a nth=1");
 /// # Ok::<(), softverbs_emulator::ScenarioError>(())
 /// ```
-pub fn explore<V: Verdict>(
+pub fn explore<O: Outcome>(
     scenario: &Scenario,
     seeds: impl IntoIterator<Item = u64>,
-    mut body: impl AsyncFnMut(Simulation) -> V,
+    mut body: impl AsyncFnMut(Simulation) -> O,
 ) -> Result<(), Counterexample> {
     for seed in seeds {
         if let Some(failure) = attempt(scenario, seed, &mut body) {
@@ -96,11 +106,11 @@ pub fn explore<V: Verdict>(
     Ok(())
 }
 
-fn reduce<V: Verdict>(
+fn reduce<O: Outcome>(
     scenario: &Scenario,
     seed: u64,
     first: Failure,
-    body: &mut impl AsyncFnMut(Simulation) -> V,
+    body: &mut impl AsyncFnMut(Simulation) -> O,
 ) -> Counterexample {
     let faults_fired = first.fired.len();
     let with = |faults: &[Rule]| Scenario {

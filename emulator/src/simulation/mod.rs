@@ -189,7 +189,7 @@ impl Simulation {
     }
 
     /// Each fault so far, as a rule that strikes at that one place with no chance in it.
-    pub fn fired(&self) -> Vec<Rule> {
+    pub(crate) fn fired(&self) -> Vec<Rule> {
         self.shared.history.lock().fired.clone()
     }
 
