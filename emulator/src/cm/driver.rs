@@ -17,9 +17,9 @@ use super::manager::Manager;
 use super::network::Network;
 use super::presence::Presence;
 use super::{Refusal, refuse};
+use crate::engine::Mad;
 use crate::fabric::spawn_without_signals;
 use crate::link::Slot;
-use crate::node::Mad;
 use crate::{EmulatedHost, face};
 
 /// More datagrams than this are dropped, as from a full QP 1; their senders repeat them.

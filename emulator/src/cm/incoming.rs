@@ -14,7 +14,7 @@ use super::manager::{Conversation, Manager};
 use super::message::{Body, Message, Offer, Reject, reason, verdict};
 use super::network::{self, Sender, Sought};
 use super::path::Path;
-use crate::node::Mad;
+use crate::engine::Mad;
 use crate::world::PortId;
 
 /// How many tries a request waits for a listener that may be about to come. Programs such as
@@ -94,7 +94,7 @@ impl Manager {
             let cause = format!("the backlog of {backlog} on {to} is full; the peer will retry");
             return Err((None, cause));
         }
-        let (attachment, mut path) = (self.network.path_back(mad))
+        let (attachment, mut path) = (self.network.view().path_back(mad.port, &mad.address))
             .map_err(|refusal| object(reason::INVALID_GID, refusal.cause))?;
 
         let mut endpoint = Endpoint::new(listening.channel, space, kind);

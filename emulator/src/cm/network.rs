@@ -13,8 +13,9 @@ use super::path::{Attachment, Path, View};
 use super::ports::{Claim, Denied, Port, Scope, Use};
 use super::presence::Presence;
 use super::{Refusal, refuse};
+use crate::engine::Mad;
 use crate::link::Slot;
-use crate::node::{Mad, Node};
+use crate::node::Node;
 use crate::world::{PortId, World};
 use crate::{EmulatedHost, FindingKind};
 
@@ -136,29 +137,22 @@ impl Network {
     pub(super) fn send(&self, path: &Path, process: Slot, message: &Message) {
         // Without its source GID nothing can leave; the timeout will say so.
         if let Ok(address) = path.address(&self.world) {
-            self.send_to(self.world.port(path.port).device, address, process, message);
+            self.send_to(path.port, address, process, message);
         }
     }
 
     pub(super) fn answer(&self, asked: &Mad, message: &Message) {
-        self.send_to(asked.device, asked.address, asked.process, message);
+        self.send_to(asked.port, asked.address, asked.process, message);
     }
 
-    fn send_to(&self, device: usize, address: Address, process: Slot, message: &Message) {
+    fn send_to(&self, port: PortId, address: Address, process: Slot, message: &Message) {
         // A datagram that cannot leave is as good as lost.
         _ = self.node.send_mad(&Mad {
-            device,
+            port,
             address,
             process,
             bytes: message.encode(),
         });
-    }
-
-    pub(super) fn path_back(&self, mad: &Mad) -> Result<(Attachment, Path), Refusal> {
-        match self.world.ports_of(self.node.host()).nth(mad.device) {
-            Some(port) => self.view().path_back(port, &mad.address),
-            None => refuse(Errno::ENODEV, "it arrived at no device"),
-        }
     }
 
     pub(super) fn claim(&self, claim: Claim) -> Result<(), Denied> {

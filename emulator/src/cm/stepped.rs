@@ -9,7 +9,7 @@ use super::Manager;
 use super::message::{MAD_BYTES, Message};
 use super::network::Network;
 use crate::EmulatedHost;
-use crate::node::Mad;
+use crate::engine::Mad;
 
 pub struct Stepped {
     pub manager: Manager,
@@ -52,8 +52,12 @@ impl Stepped {
             assert_eq!(Message::decode(message.encode()), Ok(message));
         }
         let address = Address::by_gid(1, gid_index, source);
+        let here = self.manager.network.view();
+        let Some(port) = here.world.ports_of(here.host).next() else {
+            return;
+        };
         self.manager.handle_mad(&Mad {
-            device: 0,
+            port,
             address,
             process,
             bytes,

@@ -9,7 +9,7 @@ use super::path::{Outgoing, Path};
 use super::queue_pair::{QueuePair, find_qp};
 use super::refusal::find;
 use super::responder::received;
-use super::{Context, Engine, Management, Nic, Verdict};
+use super::{Context, Engine, Mad, Nic, Verdict};
 use crate::fabric::Quota;
 use crate::link::{Hop, Link, Slot};
 use crate::scenario::Features;
@@ -186,11 +186,7 @@ impl Nic {
         count
     }
 
-    pub(crate) fn send_management(
-        &mut self,
-        link: &mut dyn Link,
-        datagram: &Management,
-    ) -> Verdict {
+    pub(crate) fn send_management(&mut self, link: &mut dyn Link, datagram: &Mad) -> Verdict {
         let mut path = Path::new(&self.world, datagram.port, &datagram.address)?;
         let header = Header {
             opcode: Opcode::new(QpType::Ud, Class::Send, Position::Only),
@@ -234,7 +230,7 @@ impl Nic {
             address = Address::by_gid(1, entry.index, hop.network.source);
         }
         (address.dlid, address.sl) = (source_lid(&self.world, hop), hop.sl);
-        self.management.push(Management {
+        self.management.push(Mad {
             port: hop.to,
             address,
             process: hop.sender,

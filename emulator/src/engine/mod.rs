@@ -69,7 +69,7 @@ pub(crate) struct Nic {
     /// To be woken once the engine's lock is released.
     pub wakers: SmallVec<[Waker; 2]>,
     /// Datagrams that arrived for the connection manager.
-    pub management: Vec<Management>,
+    pub management: Vec<Mad>,
     /// How many completion queues have a program waiting for their event.
     pub armed_queues: usize,
     /// Counts the packets of operations that the program is not told about.
@@ -94,9 +94,10 @@ pub(crate) struct Nic {
     groups: std::collections::BTreeMap<(softverbs_device::Gid, PortId), Vec<u32>>,
 }
 
-/// A datagram between two QP1s.
+/// A management datagram, between two QP1s.
 #[derive(Clone, Debug)]
-pub(crate) struct Management {
+pub(crate) struct Mad {
+    /// The local end.
     pub port: PortId,
     /// The way to the other end.
     pub address: Address,

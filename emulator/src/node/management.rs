@@ -2,24 +2,10 @@
 
 use std::sync::Arc;
 
-use softverbs_device::{Address, Result};
+use softverbs_device::Result;
 
 use super::{Node, quietly};
-use crate::engine::Management;
-use crate::link::Slot;
-use crate::world::PortId;
-
-/// A management datagram.
-#[derive(Clone, Debug)]
-pub(crate) struct Mad {
-    /// The local device's place among its host's.
-    pub device: usize,
-    /// The way to the other end.
-    pub address: Address,
-    /// The process at the other end.
-    pub process: Slot,
-    pub bytes: [u8; 256],
-}
+use crate::engine::Mad;
 
 pub(super) type Handler = Box<dyn Fn(Option<Mad>) + Send + Sync>;
 
@@ -40,47 +26,20 @@ impl Node {
 
     /// Sends a datagram, which routes and rules may lose like any other packet.
     pub(crate) fn send_mad(self: &Arc<Self>, mad: &Mad) -> Result<()> {
-        let Mad {
-            device,
-            address,
-            process,
-            bytes,
-        } = *mad;
-        let datagram = Management {
-            port: self.first_port + device as PortId,
-            address,
-            process,
-            bytes,
-        };
-        let subject = self.subject(
-            "rdma_connect",
-            &self.scenario.hosts[self.host()].devices[device].name,
-        );
         quietly(|| {
-            self.call(subject, |state| {
+            self.call(self.subject("rdma_connect", ""), |state| {
                 state.connect(self)?;
-                state.engine.nic.send_management(&mut state.link, &datagram)
+                state.engine.nic.send_management(&mut state.link, mad)
             })
         })
     }
 
-    pub(super) fn hand_over(&self, datagram: Management) {
-        let Management {
-            port,
-            address,
-            process,
-            bytes,
-        } = datagram;
-        let device = usize::from(port.wrapping_sub(self.first_port));
+    pub(super) fn hand_over(&self, mad: Mad) {
+        let device = usize::from(mad.port.wrapping_sub(self.first_port));
         if let Some(handler) = self.on_management.get()
             && device < self.scenario.hosts[self.host()].devices.len()
         {
-            handler(Some(Mad {
-                device,
-                address,
-                process,
-                bytes,
-            }));
+            handler(Some(mad));
         }
     }
 }

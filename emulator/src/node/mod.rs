@@ -19,7 +19,6 @@ use softverbs_device::{Backing, BoxFuture, Connection, EventKind, Listener};
 
 pub use call::quietly;
 pub use host::EmulatedHost;
-pub(crate) use management::Mad;
 
 use crate::Scenario;
 use crate::engine::Engine;

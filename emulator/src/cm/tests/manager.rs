@@ -13,7 +13,7 @@ use super::message::captured;
 use crate::cm::EventKind::{self, *};
 use crate::cm::network::Network;
 use crate::cm::{ChannelId, Doorbell, Event, Id, Manager, Parameters};
-use crate::node::Mad;
+use crate::engine::Mad;
 use crate::{Scenario, Simulation};
 
 const A: usize = 0;
@@ -374,7 +374,7 @@ fn mangled_datagrams_overrun_no_backlog_and_disturb_no_connection() {
             bytes[random.next_u32() as usize % 200] = random.next_u32() as u8;
         }
         pair.on(B).handle_mad(&Mad {
-            device: 0,
+            port: 1,
             address,
             process: 0,
             bytes,
