@@ -211,8 +211,7 @@ fn open(listed: &Listed) -> Outcome<*mut ibv_context> {
         events,
         subjects: Mutex::default(),
     });
-    let context = Handle::create(c, Context { owner });
-    Ok(context.wrapping_byte_add(Context::OFFSET).cast())
+    Ok(Handle::make(c, Context { owner }).pointer())
 }
 
 /// Opens a device on the program's behalf, which does not count as a call of its own.

@@ -12,11 +12,12 @@ use super::manager::{Conversation, Manager};
 use super::message::{Answer, Body, IpHeader, Lookup, Offer, Request, reason, room, verdict};
 use super::path::Path;
 use super::{Id, Refusal, refuse};
+use crate::wire::MASK_24;
 
 impl Manager {
     /// Asks for a connection, or on a UD identifier for the QP behind a port.
     pub fn connect(&mut self, id: Id, parameters: &Parameters) -> Result<(), Refusal> {
-        let psn = self.network.random() as u32 & 0xff_ffff;
+        let psn = self.network.random() as u32 & MASK_24;
         let endpoint = self.endpoint_mut(id)?;
         let (Stage::RouteResolved, Some(source), Some(destination), Some(mut path)) = (
             endpoint.stage,
@@ -239,7 +240,7 @@ fn agree(endpoint: &mut Endpoint, parameters: &Parameters, most: (u8, u8)) -> Re
 fn offer(endpoint: &Endpoint, parameters: &Parameters) -> Result<Offer, Refusal> {
     Ok(Offer {
         guid: endpoint.attachment()?.guid,
-        qp: parameters.qp & 0xff_ffff,
+        qp: parameters.qp & MASK_24,
         psn: endpoint.terms.receive_psn,
         responder_resources: endpoint.terms.responder_resources,
         initiator_depth: endpoint.terms.initiator_depth,

@@ -15,6 +15,7 @@ use super::message::{Body, Message, Offer, Reject, reason, verdict};
 use super::network::{self, Sender, Sought};
 use super::path::Path;
 use crate::engine::Mad;
+use crate::wire::MASK_24;
 use crate::world::PortId;
 
 /// How many tries a request waits for a listener that may be about to come. Programs such as
@@ -118,7 +119,7 @@ impl Manager {
                 };
                 endpoint.terms.hear(&request.offer);
                 endpoint.terms.retry = request.retry;
-                endpoint.terms.receive_psn = self.network.random() as u32 & 0xff_ffff;
+                endpoint.terms.receive_psn = self.network.random() as u32 & MASK_24;
                 Detail::Connection(Parameters {
                     retry: request.retry,
                     ..as_heard(&request.offer)

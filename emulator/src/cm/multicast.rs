@@ -10,8 +10,8 @@ use super::event::{Destination, Detail, Event, EventKind};
 use super::manager::Manager;
 use super::path::Path;
 use super::{Id, Refusal, refuse};
-
-const MULTICAST_QP: u32 = 0xff_ffff;
+use crate::wire::{FULL_MEMBER, MULTICAST_QP};
+use crate::world::FIRST_MULTICAST_LID;
 
 impl Manager {
     /// Joins a group. The event carries `token` back.
@@ -42,7 +42,7 @@ impl Manager {
         path.dgid = group_gid(&path, address, self.network.random())?;
         if path.is_infiniband() {
             // The subnet manager's choice, which every member must arrive at.
-            path.dlid = 0xc000 + (crc32fast::hash(&path.dgid.0) % 0x3fff) as u16;
+            path.dlid = FIRST_MULTICAST_LID + (crc32fast::hash(&path.dgid.0) % 0x3fff) as u16;
         }
         let to = Destination {
             address: path.address(&self.network.world)?,
@@ -89,7 +89,7 @@ impl Manager {
 /// The GID of a group; on InfiniBand after RFC 4391, where the wildcard asks for a new group.
 fn group_gid(path: &Path, address: IpAddr, random: u64) -> Result<Gid, Refusal> {
     let infiniband = |signature: u128, group: u128| {
-        let prefix = 0xff12 << 112 | signature << 96 | u128::from(path.pkey | 0x8000) << 80;
+        let prefix = 0xff12 << 112 | signature << 96 | u128::from(path.pkey | FULL_MEMBER) << 80;
         Ipv6Addr::from_bits(prefix | group & ((1 << 80) - 1)).into()
     };
     let ip: IpAddr = match (path.kind, address) {

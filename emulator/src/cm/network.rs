@@ -16,6 +16,7 @@ use super::{Refusal, refuse};
 use crate::engine::Mad;
 use crate::link::Slot;
 use crate::node::Node;
+use crate::wire::FULL_MEMBER;
 use crate::world::{PortId, World};
 use crate::{EmulatedHost, FindingKind};
 
@@ -125,7 +126,10 @@ impl Network {
 
     pub(super) fn pkey_index(&self, port: PortId, pkey: u16) -> Result<u16, Refusal> {
         let pkeys = &self.world.spec(port).pkeys;
-        match pkeys.iter().position(|own| (own ^ pkey) & 0x7fff == 0) {
+        match pkeys
+            .iter()
+            .position(|own| (own ^ pkey) & !FULL_MEMBER == 0)
+        {
             Some(index) => Ok(index as u16),
             None => refuse(
                 Errno::EINVAL,

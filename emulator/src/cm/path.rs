@@ -110,8 +110,9 @@ impl Path {
     }
 
     fn source(&self, world: &World) -> Result<Source, Refusal> {
-        let found =
-            sources(world, self.port).find(|it| (it.gid, it.kind) == (self.sgid, self.kind));
+        let found = world
+            .sources(self.port)
+            .find(|it| (it.gid, it.kind) == (self.sgid, self.kind));
         found.ok_or_else(|| Refusal {
             errno: Errno::EADDRNOTAVAIL,
             cause: format!(
@@ -154,12 +155,9 @@ impl Path {
     }
 }
 
-fn sources(world: &World, port: PortId) -> impl Iterator<Item = Source> {
-    world.port(port).gids.iter().map(Source::from)
-}
-
 fn index_of(world: &World, port: PortId, gid: Gid) -> Option<u8> {
-    sources(world, port)
+    world
+        .sources(port)
         .find(|source| source.gid == gid)
         .map(|source| source.index)
 }
@@ -167,8 +165,9 @@ fn index_of(world: &World, port: PortId, gid: Gid) -> Option<u8> {
 /// The entries that a port would use, the likeliest to reach `towards` first. As on Linux, a port
 /// that has RoCE v2 never uses v1 here.
 fn usable_sources(world: &World, port: PortId, towards: IpAddr) -> Vec<Source> {
-    let best = sources(world, port).map(|source| source.kind).max();
-    let mut usable: Vec<_> = sources(world, port)
+    let best = world.sources(port).map(|source| source.kind).max();
+    let mut usable: Vec<_> = world
+        .sources(port)
         .filter(|source| Some(source.kind) == best)
         .collect();
     let on_link = |source: &Source| {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use softverbs_device::abi::IBV_ACCESS_OPTIONAL_RANGE;
 use softverbs_device::{Access, Dm, Errno, Mr, Mw, Pd, Region};
 
 use super::keys::{Grant, Role};
@@ -13,7 +14,7 @@ use crate::memory::{Lent, Owned};
 use crate::scenario::Features;
 
 /// A device ignores the bits of this range that it does not know.
-const OPTIONAL_ACCESS: Access = Access::from_bits_retain(0x3ff0_0000);
+const OPTIONAL_ACCESS: Access = Access::from_bits_retain(IBV_ACCESS_OPTIONAL_RANGE);
 const KNOWN_ACCESS: Access = Access::from_bits_retain(0xff).union(OPTIONAL_ACCESS);
 
 pub(super) struct DeviceMemory {

@@ -11,7 +11,7 @@ use softverbs_device::{
 };
 
 pub(crate) use change::{Change, ChangeKind};
-pub(crate) use route::Source;
+pub(crate) use route::{FIRST_MULTICAST_LID, Source};
 
 use crate::Scenario;
 use crate::fabric::Board;

@@ -23,7 +23,7 @@ impl From<&GidSpec> for Source {
     }
 }
 
-const FIRST_MULTICAST_LID: u16 = 0xc000;
+pub(crate) const FIRST_MULTICAST_LID: u16 = 0xc000;
 
 fn version(kind: GidType) -> &'static str {
     match kind {
@@ -34,7 +34,7 @@ fn version(kind: GidType) -> &'static str {
 }
 
 impl World {
-    fn sources(&self, port: PortId) -> impl Iterator<Item = Source> {
+    pub(crate) fn sources(&self, port: PortId) -> impl Iterator<Item = Source> {
         self.port(port).gids.iter().map(Source::from)
     }
 
