@@ -48,8 +48,8 @@ pub(crate) fn refuse(call: &str, errno: Errno, cause: impl Display) -> Failure {
 }
 
 /// A pointer argument that may not be NULL.
-pub(crate) fn required<T>(call: &str, argument: Option<T>) -> Outcome<T> {
-    argument.ok_or_else(|| refuse(call, Errno::EINVAL, "a required argument is NULL"))
+pub(crate) fn required<T>(call: &str, name: &str, argument: Option<T>) -> Outcome<T> {
+    argument.ok_or_else(|| refuse(call, Errno::EINVAL, format_args!("{name} is NULL")))
 }
 
 #[cold]

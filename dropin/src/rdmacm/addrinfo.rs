@@ -12,10 +12,10 @@ use softverbs_emulator::cm::{Event, EventKind};
 
 use super::connection::then_wait;
 use super::identifier::{Call, Identifier};
-use super::{admit, made, required, tell};
+use super::{admit, made, tell};
 use crate::boundary::{Out, Outcome, guard, minus_one};
 use crate::object::Handle;
-use crate::process;
+use crate::process::{self, required};
 
 export!("RDMACM_1.0": rdma_getaddrinfo, rdma_freeaddrinfo);
 export!("RDMACM_1.4": rdma_resolve_addrinfo, rdma_query_addrinfo);

@@ -10,12 +10,12 @@ use softverbs_device::Errno;
 use softverbs_device::abi::cm::{rdma_cm_event, rdma_event_channel};
 use softverbs_emulator::cm::{ChannelId, Doorbell};
 
-use super::{admit, event, required, tell};
+use super::{admit, event, tell};
 use crate::bell::{self, Bell};
 use crate::boundary::{Out, Outcome, nothing, pointer};
 use crate::fork::PerProcess;
 use crate::object::{Handle, Kind};
-use crate::process;
+use crate::process::{self, required};
 
 export!("RDMACM_1.0": rdma_create_event_channel, rdma_destroy_event_channel, rdma_get_cm_event);
 

@@ -7,16 +7,16 @@ use softverbs_device::abi::{ibv_pd, ibv_qp_init_attr};
 use softverbs_device::{Errno, QpType};
 
 use super::address::CAddress;
+use super::admit;
 use super::channel::next_event;
 use super::connection::failure_in;
 use super::identifier::{
     self, Call, Identifier, rdma_bind_addr, rdma_resolve_addr, rdma_resolve_route,
 };
 use super::queues::own;
-use super::{admit, required};
 use crate::boundary::{Failure, Out, Outcome, guard, minus_one, nothing};
 use crate::object::Handle;
-use crate::process;
+use crate::process::{self, required};
 
 export!("RDMACM_1.0": rdma_create_ep, rdma_destroy_ep, rdma_get_request);
 

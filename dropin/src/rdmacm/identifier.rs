@@ -16,10 +16,10 @@ use softverbs_emulator::{FindingKind, face};
 use super::address::{self, CAddress};
 use super::channel::{self, Channel};
 use super::connection::then_wait;
-use super::{Known, addrinfo, admit, ask, devices, event, library, required, tell};
+use super::{Known, addrinfo, admit, ask, devices, event, library, tell};
 use crate::boundary::{Out, Outcome, guard, minus_one};
 use crate::object::{Handle, Kind, Object};
-use crate::process;
+use crate::process::{self, required};
 
 export!("RDMACM_1.0":
     rdma_create_id, rdma_destroy_id, rdma_migrate_id, rdma_bind_addr, rdma_listen,

@@ -88,11 +88,6 @@ fn tell<T>(call: &'static str, act: impl FnOnce(&mut Manager) -> T) -> Outcome<T
     Ok(library(call)?.manager.with(act))
 }
 
-/// An argument that must not be NULL.
-fn required<T>(call: &'static str, name: &str, argument: Option<T>) -> Outcome<T> {
-    argument.ok_or_else(|| process::refuse(call, Errno::EINVAL, format!("{name} is NULL")))
-}
-
 /// The outcome of a verb that returns an error number.
 fn succeeded(status: c_int) -> Outcome {
     if status == 0 {

@@ -13,9 +13,10 @@ use super::address::CAddress;
 use super::connection::then_wait;
 use super::identifier::{Call, Identifier};
 use super::queues::own;
-use super::{required, succeeded};
+use super::succeeded;
 use crate::boundary::{Outcome, minus_one};
 use crate::object::Handle;
+use crate::process::required;
 use crate::verbs;
 
 export!("RDMACM_1.0": rdma_join_multicast, rdma_leave_multicast);

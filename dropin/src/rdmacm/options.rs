@@ -12,9 +12,10 @@ use softverbs_device::{Errno, Mtu};
 use softverbs_emulator::cm::{Detail, Ece, Event, EventKind, Setting};
 
 use super::identifier::{Call, Identifier};
-use super::{required, tell};
+use super::tell;
 use crate::boundary::{Out, Outcome, minus_one};
 use crate::object::Handle;
+use crate::process::required;
 
 export!("RDMACM_1.0": rdma_set_option);
 export!("RDMACM_1.3": rdma_set_local_ece, rdma_get_remote_ece);

@@ -13,9 +13,10 @@ use softverbs_device::{Errno, QpAttr, QpMask, QpState, QpType};
 use softverbs_emulator::face;
 
 use super::identifier::{Call, Identifier};
-use super::{made, required, succeeded};
+use super::{made, succeeded};
 use crate::boundary::{Out, Outcome, minus_one, nothing};
 use crate::object::{Handle, Kind};
+use crate::process::required;
 use crate::slot::Passes;
 use crate::verbs;
 

@@ -32,7 +32,7 @@ impl Kind for AddressHandle {
 
 fn create(domain: Handle<Domain>, attr: Option<&ibv_ah_attr>) -> Outcome<*mut ibv_ah> {
     const CALL: &str = "ibv_create_ah";
-    let (domain, attr) = (domain.get(CALL)?, required(CALL, attr)?);
+    let (domain, attr) = (domain.get(CALL)?, required(CALL, "attr", attr)?);
     let owner = Arc::clone(&domain.context.owner);
     let ah = owner.device(CALL)?.create_ah(domain.pd, &attr.into())?;
     let c = ibv_ah {
@@ -108,7 +108,7 @@ fn reply_path(
     completion: Option<&ibv_wc>,
     header: Option<&Header>,
 ) -> Outcome<ibv_ah_attr> {
-    let completion = required(call, completion)?;
+    let completion = required(call, "wc", completion)?;
     let mut attr = ibv_ah_attr {
         dlid: completion.slid,
         sl: completion.sl,
@@ -119,7 +119,7 @@ fn reply_path(
     if completion.wc_flags & CompletionFlags::GRH.bits() == 0 {
         return Ok(attr);
     }
-    let arrival = Arrival::parse(required(call, header)?);
+    let arrival = Arrival::parse(required(call, "grh", header)?);
     let device = context.device(call)?;
     let own = face::quietly(|| device.query_gids(port))?
         .into_iter()
@@ -150,7 +150,7 @@ extern "C" fn ibv_init_ah_from_wc(
     const CALL: &str = "ibv_init_ah_from_wc";
     boundary::minus_one(|| {
         let path = reply_path(CALL, context.get(CALL)?, port, completion, header)?;
-        *required(CALL, attr)? = MaybeUninit::new(path);
+        *required(CALL, "attr", attr)? = MaybeUninit::new(path);
         Ok(())
     })
 }
@@ -175,7 +175,7 @@ pub(crate) extern "C" fn ibv_attach_mcast(
 ) -> c_int {
     const CALL: &str = "ibv_attach_mcast";
     boundary::status(|| {
-        let (pair, group) = (pair.get(CALL)?, *required(CALL, group)?);
+        let (pair, group) = (pair.get(CALL)?, *required(CALL, "gid", group)?);
         Ok(pair
             .device(CALL)?
             .attach_mcast(pair.qp, group.into(), lid)?)
@@ -189,7 +189,7 @@ pub(crate) extern "C" fn ibv_detach_mcast(
 ) -> c_int {
     const CALL: &str = "ibv_detach_mcast";
     boundary::status(|| {
-        let (pair, group) = (pair.get(CALL)?, *required(CALL, group)?);
+        let (pair, group) = (pair.get(CALL)?, *required(CALL, "gid", group)?);
         Ok(pair
             .device(CALL)?
             .detach_mcast(pair.qp, group.into(), lid)?)

@@ -34,7 +34,7 @@ extern "C" fn ibv_alloc_buf(
 ) -> *mut c_void {
     const CALL: &str = "ibv_alloc_buf";
     boundary::pointer(|| {
-        let (domain, buffer) = (domain.get(CALL)?, required(CALL, buffer)?);
+        let (domain, buffer) = (domain.get(CALL)?, required(CALL, "buf", buffer)?);
         let rights = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an address that nothing uses.
         let start = unsafe { mmap_anonymous(ptr::null_mut(), size, rights, MapFlags::PRIVATE) };

@@ -80,7 +80,11 @@ extern "C-unwind" fn ibv_get_cq_event(
         },
         &mut || {
             let channel = channel.get(CALL)?;
-            let (queue, cq_context) = required(CALL, queue.as_mut().zip(cq_context.as_mut()))?;
+            let (queue, cq_context) = required(
+                CALL,
+                "cq or cq_context",
+                queue.as_mut().zip(cq_context.as_mut()),
+            )?;
             let event = channel.events.take()?;
             let subjects = channel.owner.subjects.lock();
             let Some(subject) = event.and_then(|cq| subjects.cqs.get(&cq)) else {

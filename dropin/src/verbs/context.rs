@@ -225,7 +225,7 @@ pub(crate) fn open_context(name: &str) -> Outcome<*mut ibv_context> {
 }
 
 extern "C" fn ibv_open_device(device: Option<&Listed>) -> *mut ibv_context {
-    boundary::pointer(|| open(required("ibv_open_device", device)?))
+    boundary::pointer(|| open(required("ibv_open_device", "device", device)?))
 }
 
 extern "C" fn ibv_close_device(context: Handle<Context>) -> c_int {
@@ -261,7 +261,7 @@ extern "C-unwind" fn ibv_get_async_event(
         },
         &mut || {
             let owner = &context.get(CALL)?.owner;
-            let place = required(CALL, event.as_mut())?;
+            let place = required(CALL, "event", event.as_mut())?;
             let delivered = owner.events.take()?.and_then(|next| owner.deliver(next));
             Ok(delivered.map(|next| place.write(next)).is_some())
         },
@@ -272,7 +272,7 @@ extern "C" fn ibv_ack_async_event(event: Option<&ibv_async_event>) {
     use EventKind::*;
     const CALL: &str = "ibv_ack_async_event";
     boundary::nothing(|| {
-        let event = required(CALL, event)?;
+        let event = required(CALL, "event", event)?;
         // SAFETY: we wrote the event, and its type says which member we filled.
         let read: &Unacknowledged = unsafe {
             match EventKind::from_raw(event.event_type) {

@@ -128,7 +128,7 @@ pub(super) extern "C" fn poll_cq(
         let device = queue.owner.device(CALL)?;
         let mut batch = [Completion::default(); BATCH];
         while polled < wanted {
-            let completions = required(CALL, std::ptr::NonNull::new(completions))?;
+            let completions = required(CALL, "wc", std::ptr::NonNull::new(completions))?;
             let count = device.poll_cq(queue.cq, &mut batch[..BATCH.min(wanted - polled)])?;
             for completion in &batch[..count] {
                 // SAFETY: the caller gave room for `wanted`.

@@ -24,7 +24,7 @@ pub(super) extern "C" fn create_cq_ex(
 ) -> *mut ibv_cq_ex {
     const CALL: &str = "ibv_create_cq_ex";
     boundary::pointer(|| {
-        let attr = required(CALL, attr)?;
+        let attr = required(CALL, "attr", attr)?;
         let has_flags = attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0;
         let lacking = if attr.wc_flags & !FIELDS != 0 {
             "VLANs, flow tags or tag matching"

@@ -30,7 +30,7 @@ pub(super) extern "C" fn alloc_dm(
 ) -> *mut ibv_dm {
     const CALL: &str = "ibv_alloc_dm";
     boundary::pointer(|| {
-        let (context, attr) = (context.get_for_nic(CALL)?, required(CALL, attr)?);
+        let (context, attr) = (context.get_for_nic(CALL)?, required(CALL, "attr", attr)?);
         if attr.comp_mask != 0 {
             return Err(refuse(CALL, Errno::EINVAL, "comp_mask must be 0"));
         }

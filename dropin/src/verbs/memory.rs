@@ -159,7 +159,7 @@ pub(super) extern "C" fn ibv_reg_mr_ex(
     const CALL: &str = "ibv_reg_mr_ex";
     const IN_BUFFER: u64 = 1 << 5;
     let checked = boundary::guard(|| {
-        let attr = required(CALL, attr)?;
+        let attr = required(CALL, "attr", attr)?;
         if attr.comp_mask & !(IBV_REG_MR_MASK_IOVA | IN_BUFFER) != IBV_REG_MR_MASK_ADDR {
             let cause = "only memory named by its address can be registered";
             return Err(refuse(CALL, Errno::EOPNOTSUPP, cause));

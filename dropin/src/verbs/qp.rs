@@ -127,7 +127,7 @@ extern "C" fn ibv_create_qp(
     domain: Handle<Domain>,
     attr: Option<&mut ibv_qp_init_attr>,
 ) -> *mut ibv_qp {
-    boundary::pointer(|| create(domain, required(CREATE, attr)?, None))
+    boundary::pointer(|| create(domain, required(CREATE, "qp_init_attr", attr)?, None))
 }
 
 pub(crate) extern "C" fn create_qp_ex(
@@ -137,7 +137,7 @@ pub(crate) extern "C" fn create_qp_ex(
     const KNOWN: u32 =
         IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     boundary::pointer(|| {
-        let attr = required(CREATE, attr)?;
+        let attr = required(CREATE, "qp_init_attr", attr)?;
         let has = |bits| attr.comp_mask & bits != 0;
         if has(!KNOWN) {
             return Err(unsupported("XRC, segmentation offload or RSS"));
@@ -169,7 +169,7 @@ pub(crate) extern "C" fn ibv_modify_qp(
 ) -> c_int {
     const CALL: &str = "ibv_modify_qp";
     boundary::status(|| {
-        let (pair, attr) = (pair.get(CALL)?, required(CALL, attr)?);
+        let (pair, attr) = (pair.get(CALL)?, required(CALL, "attr", attr)?);
         let mask = QpMask::from_bits_retain(mask as u32);
         let invalid = |field| refuse(CALL, Errno::EINVAL, format_args!("{field} is out of range"));
         let decoded = attr.decode(mask).map_err(invalid)?;
@@ -190,7 +190,7 @@ extern "C" fn ibv_query_qp(
     const CALL: &str = "ibv_query_qp";
     boundary::status(|| {
         let pair = pair.get(CALL)?;
-        let (attr, init) = required(CALL, attr.zip(init))?;
+        let (attr, init) = required(CALL, "attr or init_attr", attr.zip(init))?;
         let attr = attr.write((&pair.device(CALL)?.query_qp(pair.qp)?).into());
         if QpMask::from_bits_retain(mask as u32).contains(QpMask::STATE) {
             publish_state(pair, attr.qp_state);

@@ -28,7 +28,12 @@ const CLOCK_KHZ: u64 = 1_000_000;
 /// Fills a caller's struct of `size` bytes, which an older header makes shorter than ours and a
 /// newer one longer.
 fn fill<T>(call: &str, place: *mut T, size: usize, value: &T) -> Outcome {
-    let place = required(call, ptr::NonNull::new(place.cast::<u8>()))?.as_ptr();
+    let place = required(
+        call,
+        "the place for the result",
+        ptr::NonNull::new(place.cast::<u8>()),
+    )?
+    .as_ptr();
     // SAFETY: the caller of the verb gave that size, and no more than `value` has is read.
     unsafe {
         place.write_bytes(0, size);
@@ -69,7 +74,7 @@ pub(super) extern "C" fn query_rt_values(
     const CALL: &str = "ibv_query_rt_values_ex";
     boundary::status(|| {
         context.get_for_nic(CALL)?;
-        let values = required(CALL, values)?;
+        let values = required(CALL, "values", values)?;
         if values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK != 0 {
             return Err(refuse(CALL, Errno::EINVAL, "comp_mask has unknown bits"));
         }
@@ -117,7 +122,7 @@ extern "C" fn ibv_query_port_speed(
     boundary::status(|| {
         let device = context.get_for_nic(CALL)?.device(CALL)?;
         device.query_port(narrow(port))?;
-        required(CALL, speed)?.write(SPEED);
+        required(CALL, "port_speed", speed)?.write(SPEED);
         Ok(())
     })
 }
@@ -157,7 +162,7 @@ extern "C" fn ibv_query_gid_type(
     const CALL: &str = "ibv_query_gid_type";
     boundary::minus_one(|| {
         let kind = gid_at(CALL, context, port, index.into())?.map(|entry| entry.kind);
-        required(CALL, is_roce_v2)?.write((kind == Some(GidType::RoceV2)).into());
+        required(CALL, "type", is_roce_v2)?.write((kind == Some(GidType::RoceV2)).into());
         Ok(())
     })
 }
@@ -243,7 +248,7 @@ extern "C" fn ibv_query_pkey(
             let cause = format_args!("index {index} is outside a table of {}", table.len());
             refuse(CALL, Errno::EINVAL, cause)
         })?;
-        required(CALL, pkey)?.write(found.to_be());
+        required(CALL, "pkey", pkey)?.write(found.to_be());
         Ok(())
     })
 }

@@ -61,7 +61,7 @@ extern "C" fn ibv_create_srq(
     init: Option<&mut ibv_srq_init_attr>,
 ) -> *mut ibv_srq {
     boundary::pointer(|| {
-        let init = required(CREATE, init)?;
+        let init = required(CREATE, "srq_init_attr", init)?;
         create(domain, init.srq_context, &mut init.attr)
     })
 }
@@ -71,7 +71,7 @@ pub(crate) extern "C" fn create_srq_ex(
     init: Option<&mut ibv_srq_init_attr_ex>,
 ) -> *mut ibv_srq {
     boundary::pointer(|| {
-        let init = required(CREATE, init)?;
+        let init = required(CREATE, "srq_init_attr", init)?;
         let typed = init.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0;
         if init.comp_mask & !IBV_SRQ_INIT_ATTR_TYPE != IBV_SRQ_INIT_ATTR_PD
             || (typed && init.srq_type != IBV_SRQT_BASIC)
@@ -92,7 +92,7 @@ extern "C" fn ibv_modify_srq(
 ) -> c_int {
     const CALL: &str = "ibv_modify_srq";
     boundary::status(|| {
-        let (queue, attr) = (queue.get(CALL)?, required(CALL, attr)?);
+        let (queue, attr) = (queue.get(CALL)?, required(CALL, "attr", attr)?);
         if mask & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) != 0 {
             return Err(refuse(CALL, Errno::EINVAL, "the mask has unknown bits"));
         }
@@ -108,7 +108,7 @@ extern "C" fn ibv_query_srq(queue: Handle<SharedQueue>, attr: Out<'_, ibv_srq_at
     boundary::status(|| {
         let queue = queue.get(CALL)?;
         let found = queue.owner.device(CALL)?.query_srq(queue.srq)?;
-        required(CALL, attr)?.write(found.into());
+        required(CALL, "attr", attr)?.write(found.into());
         Ok(())
     })
 }

@@ -52,7 +52,7 @@ pub(super) extern "C" fn bind_mw(
     const CALL: &str = "ibv_bind_mw";
     boundary::status(|| {
         let (pair, window) = (pair.get(CALL)?, window.get(CALL)?);
-        let request = required(CALL, request)?;
+        let request = required(CALL, "mw_bind", request)?;
         let owner = &pair.owner;
         owner.check_owns(CALL, &window.owner, MemoryWindow::NAME)?;
         let bind = request.bind_info.decode(&Resolver { call: CALL, owner });
