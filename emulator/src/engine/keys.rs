@@ -3,9 +3,10 @@
 use std::cell::Cell;
 
 use rustc_hash::FxHashMap;
-use softverbs_device::{Access, Dm, Mr, Pd, Remote, Sge, WindowType};
+use softverbs_device::{Access, Dm, Mr, Pd, Remote, Sge, Status, WindowType};
 
-use super::Context;
+use super::refusal::Failure;
+use super::{Context, Nic};
 use crate::memory::{Lent, Unmapped};
 use crate::report::FindingKind;
 use crate::wire::MASK_24;
@@ -63,6 +64,20 @@ impl Denied {
             cause,
             misuse: Some(FindingKind::RegionUnmapped),
         }
+    }
+}
+
+impl Nic {
+    /// The failure of work whose own buffers were denied to it.
+    pub(super) fn local_failure(&self, denied: Denied, qp_number: u32, id: u64) -> Failure {
+        if let Some(kind) = denied.misuse {
+            let work = format!("work request {id:#x} of QP {qp_number:#x}");
+            self.recorder.note(
+                kind,
+                &format!("{work} had not completed, and {}", denied.cause),
+            );
+        }
+        Failure::new(Status::LocalProtection, denied.cause)
     }
 }
 

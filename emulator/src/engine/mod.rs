@@ -9,7 +9,10 @@ mod completer;
 mod completion_queue;
 mod context;
 mod datagram;
+mod device_memory;
 mod keys;
+mod management;
+mod multicast;
 mod path;
 mod queue_pair;
 mod receive_queue;
@@ -19,6 +22,7 @@ mod requester;
 mod responder;
 mod scheduler;
 mod send_queue;
+mod shared_queue;
 mod strict;
 mod transition;
 mod windows;
@@ -28,26 +32,28 @@ use std::task::Waker;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use softverbs_device::{Address, QpState, QpType};
+use softverbs_device::{QpState, QpType};
 
 pub(crate) use context::Context;
+pub(crate) use management::Mad;
 pub(crate) use refusal::{Refusal, Verdict};
 
 use crate::fabric::Member;
 use crate::fault::Injector;
-use crate::link::{Hop, Slot};
+use crate::link::Hop;
 use crate::report::{FindingKind, Recorder, Tally};
 use crate::time::Time;
 use crate::wire::{MULTICAST_QP, Packet};
 use crate::world::{PortId, World};
 use completion_queue::{Channel, CompletionQueue};
 use context::{Domain, OpenContext};
-use datagram::{AddressHandle, MANAGEMENT_QP};
+use datagram::AddressHandle;
+use device_memory::DeviceMemory;
 use keys::Keys;
+use management::MANAGEMENT_QP;
 use queue_pair::QueuePair;
-use receive_queue::SharedQueue;
-use regions::DeviceMemory;
 use scheduler::Scheduler;
+use shared_queue::SharedQueue;
 
 /// Objects by handle. Handles are never reused.
 type Table<T> = FxHashMap<u64, T>;
@@ -92,18 +98,6 @@ pub(crate) struct Nic {
     address_handles: Table<AddressHandle>,
     /// The QPs attached to each group on each port.
     groups: std::collections::BTreeMap<(softverbs_device::Gid, PortId), Vec<u32>>,
-}
-
-/// A management datagram, between two QP1s.
-#[derive(Clone, Debug)]
-pub(crate) struct Mad {
-    /// The local end.
-    pub port: PortId,
-    /// The way to the other end.
-    pub address: Address,
-    /// The process at the other end.
-    pub process: Slot,
-    pub bytes: [u8; 256],
 }
 
 impl Engine {

@@ -1,21 +1,16 @@
-//! Receive queues, a QP's own and shared ones.
+//! Receives, from their post to their completion.
 
 use std::collections::VecDeque;
 
 use smallvec::SmallVec;
-use softverbs_device::{
-    Completion, CompletionOpcode, EventKind, EventSource, Pd, Qp, QpState, RecvRequest, Sge, Srq,
-    SrqAttr, Status,
-};
+use softverbs_device::{Completion, CompletionOpcode, Pd, Qp, QpState, RecvRequest, Sge, Status};
 
 use super::completion_queue::{Entry, Frees};
 use super::keys::total_length;
 use super::queue_pair::{QueuePair, find_qp};
-use super::refusal::{Failure, find, within};
+use super::refusal::{Failure, within};
 use super::strict::AtPoll;
 use super::{Context, Engine, Nic, Verdict};
-use crate::fabric::Quota;
-use crate::scenario::Features;
 use crate::time::Time;
 
 pub(super) type Sges = SmallVec<[Sge; 2]>;
@@ -32,13 +27,13 @@ pub(super) struct Receive {
 
 #[derive(Default)]
 pub(super) struct ReceiveQueue {
-    waiting: VecDeque<Receive>,
+    pub waiting: VecDeque<Receive>,
     /// Those waiting, and those whose completion has not been polled.
-    slots_used: u32,
+    pub slots_used: u32,
 }
 
 impl ReceiveQueue {
-    fn post(
+    pub(super) fn post(
         &mut self,
         pd: Pd,
         request: &RecvRequest<'_>,
@@ -68,7 +63,7 @@ impl ReceiveQueue {
         Ok(())
     }
 
-    fn take(&mut self, now: Time) -> Option<Receive> {
+    pub(super) fn take(&mut self, now: Time) -> Option<Receive> {
         self.waiting
             .pop_front_if(|receive| receive.visible_at <= now)
     }
@@ -77,16 +72,6 @@ impl ReceiveQueue {
         self.slots_used = self.slots_used.saturating_sub(1);
     }
 }
-
-pub(super) struct SharedQueue {
-    owner: Context,
-    pd: Pd,
-    attr: SrqAttr,
-    pub queue: ReceiveQueue,
-    pub users: u32,
-}
-
-object!(SharedQueue, "shared receive queue");
 
 impl Receive {
     /// Puts part of a message in the buffers.
@@ -145,20 +130,10 @@ impl QueuePair {
     }
 
     fn take_visible(&mut self, nic: &mut Nic) -> Option<Receive> {
-        let Some(srq) = self.srq else {
-            return self.receives.take(nic.now);
-        };
-        let shared = nic.srqs.get_mut(&srq.0)?;
-        let receive = shared.queue.take(nic.now)?;
-        if shared.queue.waiting.len() < shared.attr.srq_limit as usize {
-            shared.attr.srq_limit = 0;
-            nic.raise(
-                self.owner,
-                EventKind::SrqLimitReached,
-                EventSource::Srq(srq),
-            );
+        match self.srq {
+            Some(srq) => nic.take_shared(self.owner, srq),
+            None => self.receives.take(nic.now),
         }
-        Some(receive)
     }
 
     fn end_receive(
@@ -266,110 +241,6 @@ impl Engine {
         if qp.attr.state == QpState::Error {
             qp.flush_receives(&mut self.nic);
         }
-        Ok(())
-    }
-}
-
-impl Nic {
-    fn check_srq_size(&self, context: Context, max_wr: u32) -> Verdict {
-        if max_wr == 0 {
-            refuse!(EINVAL, "a shared receive queue needs at least 1 slot");
-        }
-        within(
-            "max_wr",
-            max_wr,
-            "max_srq_wr",
-            self.limits(context).attr.max_srq_wr,
-        )
-    }
-
-    pub(crate) fn create_srq(
-        &mut self,
-        owner: Context,
-        pd: Pd,
-        attr: SrqAttr,
-    ) -> Verdict<(Srq, SrqAttr)> {
-        self.require(owner, Features::SRQ, "shared receive queues")?;
-        self.check_srq_size(owner, attr.max_wr)?;
-        within(
-            "max_sge",
-            attr.max_sge,
-            "max_srq_sge",
-            self.limits(owner).attr.max_srq_sge,
-        )?;
-        self.enter_domain(owner, pd, Quota::Srq)?;
-        let attr = SrqAttr {
-            max_sge: attr.max_sge.max(1),
-            srq_limit: 0,
-            ..attr
-        };
-        let handle = self.new_handle();
-        self.srqs.insert(
-            handle,
-            SharedQueue {
-                owner,
-                pd,
-                attr,
-                queue: ReceiveQueue::default(),
-                users: 0,
-            },
-        );
-        Ok((Srq(handle), attr))
-    }
-
-    pub(crate) fn modify_srq(
-        &mut self,
-        context: Context,
-        srq: Srq,
-        max_wr: Option<u32>,
-        limit: Option<u32>,
-    ) -> Verdict {
-        max_wr
-            .map(|max_wr| self.check_srq_size(context, max_wr))
-            .transpose()?;
-        let shared = find(&mut self.srqs, srq.0, context)?;
-        let max_wr = max_wr.unwrap_or(shared.attr.max_wr);
-        let srq_limit = limit.unwrap_or(shared.attr.srq_limit);
-        within("srq_limit", srq_limit, "max_wr", max_wr)?;
-        within(
-            "the number of posted receives",
-            shared.queue.slots_used,
-            "max_wr",
-            max_wr,
-        )?;
-        shared.attr = SrqAttr {
-            max_wr,
-            srq_limit,
-            ..shared.attr
-        };
-        Ok(())
-    }
-
-    pub(crate) fn query_srq(&mut self, context: Context, srq: Srq) -> Verdict<SrqAttr> {
-        Ok(find(&mut self.srqs, srq.0, context)?.attr)
-    }
-
-    pub(crate) fn post_srq_recv(
-        &mut self,
-        context: Context,
-        srq: Srq,
-        request: &RecvRequest<'_>,
-    ) -> Verdict {
-        let SharedQueue {
-            pd, attr, queue, ..
-        } = find(&mut self.srqs, srq.0, context)?;
-        let visible_at = self.injector.on_receive(context.port, None, self.now);
-        queue.post(*pd, request, (attr.max_wr, attr.max_sge), visible_at)
-    }
-
-    pub(crate) fn destroy_srq(&mut self, context: Context, srq: Srq) -> Verdict {
-        let &mut SharedQueue { pd, users, .. } = find(&mut self.srqs, srq.0, context)?;
-        if users > 0 {
-            refuse!(EBUSY, "{users} QPs still use the shared receive queue");
-        }
-        self.srqs.remove(&srq.0);
-        self.forget_events(context, EventSource::Srq(srq));
-        self.leave_domain(context, pd, Quota::Srq);
         Ok(())
     }
 }

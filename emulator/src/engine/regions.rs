@@ -1,31 +1,22 @@
-//! Memory regions, in the program's memory and in the NIC's own.
+//! Memory regions, and the pinning of the program's memory for them.
 
 use std::sync::Arc;
 
 use softverbs_device::abi::IBV_ACCESS_OPTIONAL_RANGE;
-use softverbs_device::{Access, Dm, Errno, Mr, Mw, Pd, Region};
+use softverbs_device::{Access, Dm, Mr, Mw, Pd, Region};
 
 use super::keys::{Grant, Role};
 use super::refusal::{find, owned};
-use super::{Context, Nic, Refusal, Verdict};
+use super::{Context, Nic, Verdict};
 use crate::fabric::Quota;
 use crate::gpu::Aperture;
-use crate::memory::{Lent, Owned};
-use crate::scenario::Features;
+use crate::memory::Lent;
 
 /// A device ignores the bits of this range that it does not know.
 const OPTIONAL_ACCESS: Access = Access::from_bits_retain(IBV_ACCESS_OPTIONAL_RANGE);
 const KNOWN_ACCESS: Access = Access::from_bits_retain(0xff).union(OPTIONAL_ACCESS);
 
-pub(super) struct DeviceMemory {
-    owner: Context,
-    memory: Owned,
-    regions: u32,
-}
-
-object!(DeviceMemory, "device memory");
-
-fn check_access(access: Access) -> Verdict {
+pub(super) fn check_access(access: Access) -> Verdict {
     if !KNOWN_ACCESS.contains(access) {
         refuse!(
             EINVAL,
@@ -119,7 +110,7 @@ impl Nic {
         self.memlock_left = self.memlock_left.map(|left| left + released - pinned);
     }
 
-    fn add_region(
+    pub(super) fn add_region(
         &mut self,
         (owner, pd): (Context, Pd),
         (memory, iova): (Lent, u64),
@@ -257,95 +248,5 @@ impl Nic {
                 false => self.dealloc_mw(context, Mw(handle)),
             };
         }
-    }
-
-    pub(crate) fn alloc_dm(&mut self, owner: Context, length: usize) -> Verdict<Dm> {
-        self.require(owner, Features::DEVICE_MEMORY, "memory of its own")?;
-        let largest = self.limits(owner).attr.max_dm_size;
-        if length == 0 || length as u64 > largest {
-            refuse!(
-                EINVAL,
-                "the length is {length}, and must be from 1 to max_dm_size, {largest}"
-            );
-        }
-        let memory = Owned::new(length)?;
-        self.take(owner, Quota::DmBytes, length as u32)?;
-        let dm = Dm(self.new_handle());
-        self.device_memory.insert(
-            dm.0,
-            DeviceMemory {
-                owner,
-                memory,
-                regions: 0,
-            },
-        );
-        Ok(dm)
-    }
-
-    /// The bytes that a copy to or from the program's memory reaches. The bus moves whole words.
-    pub(crate) fn dm_to_copy(
-        &mut self,
-        context: Context,
-        dm: Dm,
-        offset: u64,
-        length: usize,
-    ) -> Verdict<Lent> {
-        let part = self.dm_part(context, dm, offset, length as u64)?;
-        if !offset.is_multiple_of(4) || !length.is_multiple_of(4) {
-            refuse!(
-                EINVAL,
-                "the offset {offset} and the length {length} must be multiples of 4"
-            );
-        }
-        Ok(part)
-    }
-
-    fn dm_part(&mut self, context: Context, dm: Dm, offset: u64, length: u64) -> Verdict<Lent> {
-        let whole = find(&mut self.device_memory, dm.0, context)?.memory.lend();
-        let Some(part) = whole.part(offset, length) else {
-            let size = whole.length();
-            refuse!(
-                EFAULT,
-                "the memory has {size} bytes, and {length} at offset {offset} do not fit"
-            );
-        };
-        Ok(part)
-    }
-
-    pub(crate) fn reg_dm_mr(
-        &mut self,
-        (context, pd): (Context, Pd),
-        dm: Dm,
-        (offset, length): (u64, u64),
-        access: Access,
-    ) -> Verdict<Region> {
-        check_access(access)?;
-        if !access.contains(Access::ZERO_BASED) {
-            refuse!(
-                EINVAL,
-                "a region of device memory needs IBV_ACCESS_ZERO_BASED"
-            );
-        }
-        let memory = self.dm_part(context, dm, offset, length);
-        let memory = memory.map_err(|refusal| Refusal {
-            errno: Errno::EINVAL,
-            ..refusal
-        })?;
-        let region = self.add_region((context, pd), (memory, 0), access, (Some(dm), None))?;
-        find(&mut self.device_memory, dm.0, context)?.regions += 1;
-        Ok(region)
-    }
-
-    pub(crate) fn free_dm(&mut self, context: Context, dm: Dm) -> Verdict {
-        let DeviceMemory {
-            memory, regions, ..
-        } = find(&mut self.device_memory, dm.0, context)?;
-        if *regions > 0 {
-            refuse!(EBUSY, "{regions} regions still use the memory");
-        }
-        let length = memory.lend().length() as u32;
-        self.device_memory.remove(&dm.0);
-        self.give_back(context, Quota::DmBytes, length);
-        Ok(())
     }
 }

@@ -2,12 +2,11 @@
 //! make possible.
 
 use softverbs_device::{
-    Access, Completion, CompletionFlags, CompletionOpcode, Cq, Mr, Pd, QpState, Sge, Status,
+    Access, Completion, CompletionFlags, CompletionOpcode, Cq, Mr, Pd, QpState, Sge,
 };
 
 use super::keys::{Denied, total_length};
 use super::receive_queue::Sges;
-use super::refusal::Failure;
 use super::send_queue::Work;
 use super::{Context, Engine, Nic, Verdict};
 use crate::report::FindingKind;
@@ -134,18 +133,6 @@ impl Engine {
 }
 
 impl Nic {
-    /// The failure of work whose own buffers were denied to it.
-    pub(super) fn local_failure(&self, denied: Denied, qp_number: u32, id: u64) -> Failure {
-        if let Some(kind) = denied.misuse {
-            let work = format!("work request {id:#x} of QP {qp_number:#x}");
-            self.recorder.note(
-                kind,
-                &format!("{work} had not completed, and {}", denied.cause),
-            );
-        }
-        Failure::new(Status::LocalProtection, denied.cause)
-    }
-
     fn checksum(&self, (pd, sges): (Pd, &[Sge])) -> Result<u32, Denied> {
         let (mut hasher, mut chunk) = (crc32fast::Hasher::new(), [0; 4096]);
         let length = total_length(sges).min(u32::MAX.into()) as usize;

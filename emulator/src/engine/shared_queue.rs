@@ -1,0 +1,134 @@
+//! Shared receive queues.
+
+use softverbs_device::{EventKind, EventSource, Pd, RecvRequest, Srq, SrqAttr};
+
+use super::receive_queue::{Receive, ReceiveQueue};
+use super::refusal::{find, within};
+use super::{Context, Nic, Verdict};
+use crate::fabric::Quota;
+use crate::scenario::Features;
+
+pub(super) struct SharedQueue {
+    owner: Context,
+    pd: Pd,
+    attr: SrqAttr,
+    pub queue: ReceiveQueue,
+    pub users: u32,
+}
+
+object!(SharedQueue, "shared receive queue");
+
+impl Nic {
+    fn check_srq_size(&self, context: Context, max_wr: u32) -> Verdict {
+        if max_wr == 0 {
+            refuse!(EINVAL, "a shared receive queue needs at least 1 slot");
+        }
+        within(
+            "max_wr",
+            max_wr,
+            "max_srq_wr",
+            self.limits(context).attr.max_srq_wr,
+        )
+    }
+
+    pub(crate) fn create_srq(
+        &mut self,
+        owner: Context,
+        pd: Pd,
+        attr: SrqAttr,
+    ) -> Verdict<(Srq, SrqAttr)> {
+        self.require(owner, Features::SRQ, "shared receive queues")?;
+        self.check_srq_size(owner, attr.max_wr)?;
+        within(
+            "max_sge",
+            attr.max_sge,
+            "max_srq_sge",
+            self.limits(owner).attr.max_srq_sge,
+        )?;
+        self.enter_domain(owner, pd, Quota::Srq)?;
+        let attr = SrqAttr {
+            max_sge: attr.max_sge.max(1),
+            srq_limit: 0,
+            ..attr
+        };
+        let handle = self.new_handle();
+        self.srqs.insert(
+            handle,
+            SharedQueue {
+                owner,
+                pd,
+                attr,
+                queue: ReceiveQueue::default(),
+                users: 0,
+            },
+        );
+        Ok((Srq(handle), attr))
+    }
+
+    pub(crate) fn modify_srq(
+        &mut self,
+        context: Context,
+        srq: Srq,
+        max_wr: Option<u32>,
+        limit: Option<u32>,
+    ) -> Verdict {
+        max_wr
+            .map(|max_wr| self.check_srq_size(context, max_wr))
+            .transpose()?;
+        let shared = find(&mut self.srqs, srq.0, context)?;
+        let max_wr = max_wr.unwrap_or(shared.attr.max_wr);
+        let srq_limit = limit.unwrap_or(shared.attr.srq_limit);
+        within("srq_limit", srq_limit, "max_wr", max_wr)?;
+        within(
+            "the number of posted receives",
+            shared.queue.slots_used,
+            "max_wr",
+            max_wr,
+        )?;
+        shared.attr = SrqAttr {
+            max_wr,
+            srq_limit,
+            ..shared.attr
+        };
+        Ok(())
+    }
+
+    pub(crate) fn query_srq(&mut self, context: Context, srq: Srq) -> Verdict<SrqAttr> {
+        Ok(find(&mut self.srqs, srq.0, context)?.attr)
+    }
+
+    pub(crate) fn post_srq_recv(
+        &mut self,
+        context: Context,
+        srq: Srq,
+        request: &RecvRequest<'_>,
+    ) -> Verdict {
+        let SharedQueue {
+            pd, attr, queue, ..
+        } = find(&mut self.srqs, srq.0, context)?;
+        let visible_at = self.injector.on_receive(context.port, None, self.now);
+        queue.post(*pd, request, (attr.max_wr, attr.max_sge), visible_at)
+    }
+
+    /// Takes a receive for a QP of `context`, and tells of the limit if that crosses it.
+    pub(super) fn take_shared(&mut self, context: Context, srq: Srq) -> Option<Receive> {
+        let shared = self.srqs.get_mut(&srq.0)?;
+        let receive = shared.queue.take(self.now)?;
+        if shared.queue.waiting.len() < shared.attr.srq_limit as usize {
+            shared.attr.srq_limit = 0;
+            self.raise(context, EventKind::SrqLimitReached, EventSource::Srq(srq));
+        }
+        Some(receive)
+    }
+
+    pub(crate) fn destroy_srq(&mut self, context: Context, srq: Srq) -> Verdict {
+        let &mut SharedQueue { pd, users, .. } = find(&mut self.srqs, srq.0, context)?;
+        if users > 0 {
+            refuse!(EBUSY, "{users} QPs still use the shared receive queue");
+        }
+        self.srqs.remove(&srq.0);
+        self.forget_events(context, EventSource::Srq(srq));
+        self.leave_domain(context, pd, Quota::Srq);
+        Ok(())
+    }
+}
