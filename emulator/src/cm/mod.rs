@@ -1,4 +1,4 @@
-//! The RDMA connection manager. Not public API: the drop-in librdmacm is its only user.
+//! The RDMA connection manager. Not public API: it serves the drop-in and the fuzz targets.
 //!
 //! `message` is the wire format, and `exchange` one connection's state machine. The [`Manager`]
 //! ties exchanges to identifiers and events, and `driver` gives it a thread and a clock.
@@ -19,6 +19,7 @@ mod manager;
 mod message;
 mod multicast;
 mod network;
+mod news;
 mod path;
 mod ports;
 mod presence;

@@ -5,6 +5,7 @@ mod injector;
 mod parse;
 mod rule;
 mod rule_builder;
+mod write;
 
 pub(crate) use calls::CALLS;
 pub(crate) use injector::{Brought, Injector, Strike};

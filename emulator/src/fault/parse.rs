@@ -1,7 +1,6 @@
-//! Rules as keys and values. A `--fault` line, a `[[fault]]` table and a rule built in Rust all
-//! pass through here, so all are checked alike.
+//! Reads rules from keys and values. A `--fault` line, a `[[fault]]` table and a rule built in Rust
+//! all pass through here, so all are checked alike.
 
-use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
@@ -47,7 +46,7 @@ const KEYS: &[&str] = &[
     "for",
 ];
 
-const HELD: [(&str, Held); 3] = [
+pub(super) const HELD: [(&str, Held); 3] = [
     ("packet", Held::Packet),
     ("completion", Held::Completion),
     ("handshake", Held::Handshake),
@@ -248,35 +247,6 @@ impl Action {
             Self::Hold(Held::Handshake) => &["to"],
         }
     }
-
-    /// Its name, and the keys that belong to it.
-    fn spelled(&self) -> (&'static str, Vec<(&'static str, String)>) {
-        let by = |time| ("by", value::format_duration(time));
-        match *self {
-            Self::Drop => ("drop", vec![]),
-            Self::Duplicate => ("duplicate", vec![]),
-            Self::Reorder => ("reorder", vec![]),
-            Self::Corrupt => ("corrupt", vec![]),
-            Self::Delay(time) => ("delay", vec![by(time)]),
-            Self::DelayReceive(time) => ("delay", vec![("what", "receive".into()), by(time)]),
-            Self::Fail { call, errno } => {
-                let keys = vec![("call", call.into()), ("errno", errno.to_string())];
-                ("fail", keys)
-            }
-            Self::Complete(status) => ("complete", vec![("status", status.to_string())]),
-            Self::Hold(held) => {
-                let names = HELD.into_iter().filter(|&(_, kind)| kind == held);
-                (
-                    "hold",
-                    names.map(|(name, _)| ("what", name.into())).collect(),
-                )
-            }
-            Self::PortDown => ("port-down", vec![]),
-            Self::DeviceRemove => ("device-remove", vec![]),
-            Self::GidMove => ("gid-move", vec![]),
-            Self::Partition => ("partition", vec![]),
-        }
-    }
 }
 
 impl Rule {
@@ -344,35 +314,6 @@ impl Rule {
         });
         Self::from_settings(settings.collect(), Some(hosts))
     }
-
-    /// Its keys and values, the action first.
-    pub(crate) fn settings(&self) -> Vec<(&'static str, String)> {
-        let (action, own_keys) = self.action.spelled();
-        let once = self.count == Some(1);
-        let optional = [
-            ("host", self.host.clone()),
-            ("device", self.device.clone()),
-            ("to", self.to.clone()),
-            ("qp", self.qp.map(|number| format!("{number:#x}"))),
-            ("opcode", self.opcode.clone()),
-            (
-                "nth",
-                once.then(|| self.after.saturating_add(1).to_string()),
-            ),
-            (
-                "after",
-                (!once && self.after > 0).then(|| self.after.to_string()),
-            ),
-            ("count", self.count.filter(|_| !once).map(|n| n.to_string())),
-            ("probability", self.probability.map(|p| format!("{p:?}"))),
-            ("at", self.at.map(value::format_duration)),
-            ("for", self.lasting.map(value::format_duration)),
-        ];
-        let mut settings = vec![("action", action.to_owned())];
-        settings.extend(own_keys);
-        settings.extend(optional.into_iter().filter_map(|(k, v)| Some((k, v?))));
-        settings
-    }
 }
 
 impl FromStr for Rule {
@@ -380,14 +321,5 @@ impl FromStr for Rule {
 
     fn from_str(line: &str) -> Result<Self, ScenarioError> {
         Self::from_line(line, &(0..0), None).map_err(|problem| problem.in_rule(line))
-    }
-}
-
-impl fmt::Display for Rule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (self.settings().into_iter()).try_for_each(|(key, value)| match key {
-            "action" => f.write_str(&value),
-            _ => write!(f, " {key}={value}"),
-        })
     }
 }
