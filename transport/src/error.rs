@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use softverbs_device::Status;
 
 use crate::PassedOver;
@@ -174,34 +173,4 @@ fn meaning(status: Status) -> &'static str {
 fn list(passed_over: &[PassedOver]) -> String {
     let reasons: Vec<_> = passed_over.iter().map(ToString::to_string).collect();
     reasons.join("; ")
-}
-
-/// An error on its way to the peer.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Cause {
-    message: String,
-    status: Option<u32>,
-}
-
-impl Cause {
-    pub(crate) fn of(error: &Error) -> Self {
-        Self {
-            message: printable(&error.to_string()),
-            status: error.status().map(Status::raw),
-        }
-    }
-
-    pub(crate) fn reported_by(&self, peer: impl ToString) -> Error {
-        Error::Remote {
-            peer: peer.to_string(),
-            message: printable(&self.message),
-            status: self.status.and_then(Status::from_raw),
-        }
-    }
-}
-
-/// A peer's text, made fit for a terminal or a log.
-pub(crate) fn printable(text: &str) -> String {
-    let plain = |c: char| if c.is_control() { '\u{fffd}' } else { c };
-    text.chars().take(4096).map(plain).collect()
 }

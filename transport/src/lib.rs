@@ -26,6 +26,7 @@
 
 mod buffer;
 mod builder;
+mod cause;
 mod channel;
 mod context;
 pub mod cuda;
@@ -44,6 +45,7 @@ mod message;
 mod overrides;
 mod path;
 mod pipe;
+mod text;
 mod verbs;
 
 pub use buffer::Buffer;

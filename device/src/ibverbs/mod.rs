@@ -6,6 +6,7 @@ mod device;
 mod errors;
 mod events;
 mod library;
+mod list;
 mod memory;
 mod query;
 mod queues;

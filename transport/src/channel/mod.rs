@@ -4,12 +4,16 @@
 mod cma;
 mod exchange;
 mod in_process;
+#[cfg(not(target_os = "linux"))]
+mod linux_only;
 
 use std::fmt::Debug;
 use std::sync::Arc;
 
 pub use exchange::Exchange;
 pub(crate) use exchange::{Mail, Request};
+#[cfg(not(target_os = "linux"))]
+pub(crate) use linux_only::LinuxOnly;
 use softverbs_device::BoxFuture;
 
 use crate::buffer::Target;
@@ -87,38 +91,4 @@ pub trait Carrier: Debug + Send + Sync {
         target: &'a mut Target,
         exchange: &'a Exchange,
     ) -> BoxFuture<'a, Result<()>>;
-}
-
-/// Stands for a transport or a channel that this system lacks.
-#[cfg(not(target_os = "linux"))]
-#[derive(Debug)]
-pub(crate) struct LinuxOnly(pub &'static str);
-
-#[cfg(not(target_os = "linux"))]
-impl LinuxOnly {
-    fn refuse<'a, T>() -> BoxFuture<'a, Result<T>> {
-        Box::pin(async { Err(crate::Error::Declined("it needs Linux".into())) })
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-impl Channel for LinuxOnly {
-    fn name(&self) -> &str {
-        self.0
-    }
-
-    fn connect<'a>(&'a self, _: &'a Negotiation) -> BoxFuture<'a, Result<Arc<dyn Carrier>>> {
-        Self::refuse()
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-impl crate::link::Transport for LinuxOnly {
-    fn name(&self) -> &str {
-        self.0
-    }
-
-    fn connect<'a>(&'a self, _: &'a Negotiation) -> BoxFuture<'a, Result<crate::link::Link>> {
-        Self::refuse()
-    }
 }

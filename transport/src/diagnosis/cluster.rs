@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::parley::Parley;
 use super::{Machine, machine};
-use crate::error::printable;
 use crate::group::demanding;
 use crate::link::TCP;
+use crate::text::printable;
 use crate::verbs::lanes;
 use crate::{Context, Decision, Group, Launch, Result};
 

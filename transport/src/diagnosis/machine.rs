@@ -5,8 +5,8 @@ use softverbs_device::{self as device, DeviceAttr, DeviceInfo, Interface};
 
 use super::{Check, Verdict, port, transfer};
 use crate::Context;
-use crate::error::printable;
 use crate::overrides::{DEVICE, SOCKET_IFNAME};
+use crate::text::printable;
 use crate::verbs::{Port, admits_device, admits_port, describe_open_failure, size};
 
 /// With fewer queues, or fewer entries in each, than this, common programs fail or slow down.

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::Context;
-use crate::error::printable;
 use crate::link::IBV;
+use crate::text::printable;
 use crate::verbs::Survey;
 
 /// How many ranks a decision's sentence gives the reasons of.

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use super::launch::RENDEZVOUS;
 use super::note::{LONG, SHORT, hear, tell};
 use super::{Launch, Member};
-use crate::error::printable;
+use crate::text::printable;
 use crate::{Context, Error, Listener, Pipe, Result};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);

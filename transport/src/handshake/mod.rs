@@ -24,6 +24,6 @@ pub(crate) fn encode(value: &impl Serialize) -> Bytes {
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let problem = |error| crate::error::printable(&format!("a malformed handshake: {error}"));
+    let problem = |error| crate::text::printable(&format!("a malformed handshake: {error}"));
     serde_json::from_slice(bytes).map_err(|error| Error::Protocol(problem(error)))
 }

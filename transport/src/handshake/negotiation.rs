@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::{Terms, decode, encode};
-use crate::error::Cause;
+use crate::cause::Cause;
 use crate::mailbox::Mailbox;
 use crate::pipe::{MAX_STEP, fits};
 use crate::verbs::Lanes;

@@ -9,8 +9,8 @@ use softverbs_device::Connection;
 
 use super::hello::Hello;
 use crate::channel::BASIC;
-use crate::error::printable;
 use crate::link::TCP;
+use crate::text::printable;
 use crate::{Context, Limits, Peer};
 
 /// A transport or a channel that an end knows.

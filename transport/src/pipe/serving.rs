@@ -13,8 +13,8 @@ use super::fetching::CONCURRENT;
 use super::frame::{Kind, MAX_CHUNK, Pull};
 use super::outbound::Outbound;
 use super::session::Road;
+use crate::cause::Cause;
 use crate::channel::{Exchange, Mail, Request};
-use crate::error::Cause;
 use crate::handshake::encode;
 use crate::{Error, Location, Result, Tensor};
 

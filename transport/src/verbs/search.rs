@@ -12,9 +12,9 @@ use super::probe;
 use super::select::{Pairing, Side, mismatch, pairings};
 use super::survey::Survey;
 use crate::channel::RDMA;
-use crate::error::printable;
 use crate::handshake::{Level, Negotiation};
 use crate::overrides::{GID_INDEX, LANES, MAX_LANES};
+use crate::text::printable;
 use crate::{Error, Result};
 
 /// The most NICs that a pipe spreads over unless told to.

@@ -8,8 +8,8 @@ use softverbs_device::{self as device, GidEntry, GidType, Interface, LinkLayer, 
 
 use super::endpoint::{Endpoint, RECV_DEPTH};
 use super::nic::{Nic, Nics, admits_device, admits_port};
-use crate::error::printable;
 use crate::overrides::DEVICE;
+use crate::text::printable;
 use crate::{Error, Result, interfaces};
 
 /// Bounds on what is offered, which keep a survey within one note.
