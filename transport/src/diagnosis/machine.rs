@@ -7,7 +7,7 @@ use super::{Check, Verdict, port, transfer};
 use crate::Context;
 use crate::overrides::{DEVICE, SOCKET_IFNAME};
 use crate::text::printable;
-use crate::verbs::{Port, admits_device, admits_port, describe_open_failure, size};
+use crate::verbs::{Refusal, size};
 
 /// With fewer queues, or fewer entries in each, than this, common programs fail or slow down.
 const AMPLE: u32 = 64;
@@ -84,21 +84,10 @@ fn stack(context: &Context, checks: &mut Vec<Check>) -> Vec<DeviceInfo> {
 /// Says whether one of the device's ports works.
 async fn examine_device(context: &Context, name: &str, checks: &mut Vec<Check>) -> bool {
     let nics = context.nics();
-    let ruled_out = |what: &str| {
-        let remedy = format!("unset {DEVICE} to use it");
-        Check::fail("override", format!("{DEVICE} rules out {what}"), remedy)
-    };
-    if (nics.filter.as_ref()).is_some_and(|filter| !admits_device(filter, name)) {
-        checks.push(ruled_out(name));
-        return false;
-    }
-    let nic = match nics.get(name) {
+    let nic = match nics.admit(name) {
         Ok(nic) => nic,
-        Err(error) => {
-            checks.push(Check::explained(
-                "device node",
-                describe_open_failure(&error),
-            ));
+        Err(refusal) => {
+            checks.push(refused(refusal));
             return false;
         }
     };
@@ -107,24 +96,28 @@ async fn examine_device(context: &Context, name: &str, checks: &mut Vec<Check>) 
 
     let mut usable = false;
     for number in 1..=nic.attr.phys_port_cnt {
-        if (nics.filter.as_ref()).is_some_and(|filter| !admits_port(filter, name, number)) {
-            checks.push(ruled_out(&format!("{name}:{number}")));
-            continue;
-        }
-        match Port::inspect(nics, &nic, number) {
+        match nics.admit_port(&nic, number) {
             Ok(found) => {
                 checks.extend(port::checks(&*nic.device, &found, nics.gid_index));
                 let loopback = transfer::loopback(context, &found).await;
                 usable |= loopback.verdict != Verdict::Fail;
                 checks.push(loopback);
             }
-            Err(error @ crate::Error::Device(_)) => {
-                checks.push(Check::explained("endpoint", error))
-            }
-            Err(error) => checks.push(Check::explained("port", error)),
+            Err(refusal) => checks.push(refused(refusal)),
         }
     }
     usable
+}
+
+fn refused(refusal: Refusal) -> Check {
+    match refusal {
+        Refusal::RuledOut(_) => {
+            Check::fail("override", refusal, format!("unset {DEVICE} to use it"))
+        }
+        Refusal::Unopened(_) => Check::explained("device node", refusal),
+        Refusal::Call(_) => Check::explained("endpoint", refusal),
+        Refusal::Port(_) => Check::explained("port", refusal),
+    }
 }
 
 fn limits(name: &str, attr: &DeviceAttr) -> Check {

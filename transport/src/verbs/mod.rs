@@ -1,5 +1,6 @@
 //! The `ibv` transport and the `rdma` channel, written against the device traits alone.
 
+mod admit;
 mod endpoint;
 mod gpudirect;
 mod lane;
@@ -13,16 +14,17 @@ mod stream;
 mod survey;
 mod write;
 
+pub(crate) use admit::Refusal;
 pub(crate) use gpudirect::{Gdr, Registry};
 pub(crate) use lane::{Lanes, Quality};
 pub(crate) use memlock::size;
-pub(crate) use nic::{Nics, Watch, admits_device, admits_port};
+pub(crate) use nic::{Nics, Watch};
 pub(crate) use probe::connect as probe;
 pub(crate) use search::lanes;
 pub(crate) use select::{FULL_MEMBER, Pairing, Side, mismatch, pairings};
 use softverbs_device::Status;
 pub(crate) use stream::Ibv;
-pub(crate) use survey::{Port, PortGid, Survey, describe_open_failure};
+pub(crate) use survey::{Port, PortGid, Survey};
 pub(crate) use write::{Rdma, Writer};
 
 use crate::Error;

@@ -136,12 +136,12 @@ impl Nics {
 }
 
 /// Whether the filter lets through some port of a device.
-pub(crate) fn admits_device(filter: &Filter, name: &str) -> bool {
+pub(super) fn admits_device(filter: &Filter, name: &str) -> bool {
     let excludes_all = filter.text().starts_with('^') && !filter.admits(&[name]);
     !excludes_all && (1..=u8::MAX).any(|port| admits_port(filter, name, port))
 }
 
-pub(crate) fn admits_port(filter: &Filter, name: &str, port: u8) -> bool {
+pub(super) fn admits_port(filter: &Filter, name: &str, port: u8) -> bool {
     filter.admits(&[name, &format!("{name}:{port}")])
 }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use softverbs_device::{self as device, GidEntry, GidType, Interface, LinkLayer, PortState};
 
+use super::admit::Refusal;
 use super::endpoint::{Endpoint, RECV_DEPTH};
-use super::nic::{Nic, Nics, admits_device, admits_port};
-use crate::overrides::DEVICE;
+use super::nic::{Nic, Nics};
 use crate::text::printable;
 use crate::{Error, Result, interfaces};
 
@@ -79,14 +79,9 @@ impl Survey {
         });
         let mut owners = Vec::new();
         for info in &devices {
-            let name = info.name.as_str();
-            if (nics.filter.as_ref()).is_some_and(|filter| !admits_device(filter, name)) {
-                survey.problems.push(format!("{DEVICE} rules out {name}"));
-                continue;
-            }
-            match nics.get(name) {
+            match nics.admit(&info.name) {
                 Ok(nic) => survey.add_ports(nics, &nic, &mut owners),
-                Err(error) => survey.problems.push(describe_open_failure(&error)),
+                Err(refusal) => survey.problems.push(refusal.to_string()),
             }
         }
         survey.ports.truncate(MAX_PORTS);
@@ -96,23 +91,17 @@ impl Survey {
 
     fn add_ports(&mut self, nics: &Nics, nic: &Arc<Nic>, owners: &mut Vec<Arc<Nic>>) {
         for number in 1..=nic.attr.phys_port_cnt {
-            let name = nic.name();
-            if (nics.filter.as_ref()).is_some_and(|filter| !admits_port(filter, name, number)) {
-                self.problems
-                    .push(format!("{DEVICE} rules out {name}:{number}"));
-                continue;
-            }
-            match Port::inspect(nics, nic, number) {
+            match nics.admit_port(nic, number) {
                 Ok(port) => {
                     self.ports.push(port);
                     owners.push(nic.clone());
                 }
-                Err(error) => {
+                Err(refusal) => {
                     // It may have been removed and brought back under the same name.
-                    if matches!(error, Error::Device(_)) {
+                    if matches!(refusal, Refusal::Call(_)) {
                         nics.forget(nic);
                     }
-                    self.problems.push(error.to_string());
+                    self.problems.push(refusal.to_string());
                 }
             }
         }
@@ -139,20 +128,8 @@ impl Survey {
     }
 }
 
-pub(crate) fn describe_open_failure(error: &Error) -> String {
-    let text = error.to_string();
-    match error {
-        Error::Device(error)
-            if error.errno() == device::Errno::ENOENT && !text.contains("pass") =>
-        {
-            format!("{text}; in a container, pass /dev/infiniband in")
-        }
-        _ => text,
-    }
-}
-
 impl Port {
-    pub(crate) fn inspect(nics: &Nics, nic: &Arc<Nic>, number: u8) -> Result<Self> {
+    pub(super) fn inspect(nics: &Nics, nic: &Arc<Nic>, number: u8) -> Result<Self> {
         let attr = nic.device.query_port(number)?;
         let unusable = |why: &str| Error::Unavailable(format!("{}:{number} {why}", nic.name()));
         match attr.state {
