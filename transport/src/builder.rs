@@ -95,7 +95,8 @@ impl Builder {
         self
     }
 
-    /// Rules out a transport or a channel. Both ends give `reason` for passing it over.
+    /// Rules out a transport or a channel. Both ends give `reason` for passing it over, up to
+    /// its first 512 bytes.
     pub fn exclude(mut self, name: impl Into<String>, reason: impl Into<String>) -> Self {
         self.excluded.insert(name.into(), reason.into());
         self
@@ -208,7 +209,7 @@ impl Builder {
         let offer = |(name, entry): (&String, &Entry<T>)| Offer {
             name: name.clone(),
             priority: *self.priorities.get(name).unwrap_or(&entry.priority),
-            excluded: self.excluded.get(name).cloned(),
+            excluded: self.excluded.get(name).map(|why| Offer::reason(why)),
         };
         Menu {
             offers: entries.iter().map(offer).collect(),

@@ -7,7 +7,7 @@ use softverbs_transport::{Builder, Context, Error, Group, Launch, Message, Resul
 use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
-use crate::support::{MS, SECOND, assert_says, builtin, numbered, simulate, simulate_seed};
+use crate::support::{MS, SECOND, assert_says, builtin, numbered, simulate, simulate_seed, twins};
 
 const ADDRESS: &str = "a:7000";
 
@@ -80,6 +80,19 @@ fn one_rank_without_a_port_turns_rdma_off_for_all() {
             assert_eq!(used.concat(), ["tcp"; 6]);
         });
     }
+}
+
+#[test]
+fn ranks_with_many_reasons_to_do_without_rdma_still_have_pipes() {
+    let device = |n| format!("[[host.device]]\nname = 'softverbs{n}'\ndevice_node = false\n");
+    simulate(
+        twins(&String::from_iter((0..16).map(device))),
+        async |world| {
+            let groups = join(world, &["a", "b", "a", "b"]).await;
+            let used = together(groups.into_iter().map(|it| pass_around(it, &[1]))).await;
+            assert_eq!(used.concat(), ["tcp"; 4]);
+        },
+    );
 }
 
 #[test]

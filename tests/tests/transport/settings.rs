@@ -57,6 +57,19 @@ fn an_exclusion_gives_its_reason_to_both_ends() {
 }
 
 #[test]
+fn long_reasons_are_cut_to_fit_the_greeting() {
+    let names = "shm ibv in-process cma rdma cuda-ipc cuda-gdr cuda-staged".split(' ');
+    // JSON makes the last two longer.
+    for (letter, shown) in [("x", "x"), ("é", "é"), ("\"", "\""), ("\u{1}", "\u{fffd}")] {
+        let exclude = |settings: Builder, name| settings.exclude(name, letter.repeat(17_000));
+        let path = path_between(plain(), names.clone().fold(plain(), exclude)).unwrap();
+        assert_eq!(path.to_string(), "tcp + basic");
+        let cut = shown.repeat(509 / shown.len()) + "...";
+        assert_eq!(path.why_not("ibv"), Some(&*cut));
+    }
+}
+
+#[test]
 fn demands_that_cannot_be_met_are_errors() {
     let clash = path_between(plain().transport("ibv"), plain().transport("tcp"));
     assert_says(

@@ -10,7 +10,7 @@ use softverbs_device::Connection;
 use super::hello::Hello;
 use crate::channel::BASIC;
 use crate::link::TCP;
-use crate::text::printable;
+use crate::text::{printable, shortened};
 use crate::{Context, Limits, Peer};
 
 /// A transport or a channel that an end knows.
@@ -19,6 +19,13 @@ pub(crate) struct Offer {
     pub name: String,
     pub priority: i32,
     pub excluded: Option<String>,
+}
+
+impl Offer {
+    /// Cut so that a greeting can give one for everything on offer, and stay within its limit.
+    pub(crate) fn reason(text: &str) -> String {
+        shortened(&printable(text), 512)
+    }
 }
 
 /// An end's transports, or its channels.
