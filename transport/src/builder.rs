@@ -185,7 +185,9 @@ impl Builder {
     fn check_names(&self) -> Result<()> {
         let transports: Vec<_> = self.transports.keys().map(String::as_str).collect();
         let channels = self.channels.keys().map(String::as_str);
-        let channels: Vec<_> = channels.chain(crate::CUDA_CHANNELS).collect();
+        let channels: Vec<_> = channels
+            .chain(crate::CUDA_CHANNELS.iter().copied())
+            .collect();
         let both = [&transports[..], &channels[..]].concat();
         let known = |setting, name: &String, names: &[&str]| {
             if names.contains(&name.as_str()) {

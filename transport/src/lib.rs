@@ -62,10 +62,10 @@ pub use pipe::{Incoming, Pipe};
 pub use softverbs_device::{Host, SystemHost};
 
 /// The built-in transports, from the most preferred to the least.
-pub const TRANSPORTS: [&str; 3] = [link::SHM, link::IBV, link::TCP];
+pub const TRANSPORTS: &[&str] = &[link::SHM, link::IBV, link::TCP];
 
 /// The built-in channels, from the most preferred to the least.
-pub const CHANNELS: [&str; 4] = [
+pub const CHANNELS: &[&str] = &[
     channel::IN_PROCESS,
     channel::CMA,
     channel::RDMA,
@@ -73,7 +73,7 @@ pub const CHANNELS: [&str; 4] = [
 ];
 
 /// The channels for tensors in a GPU's memory, from the most preferred to the least.
-pub const CUDA_CHANNELS: [&str; 3] = [cuda::IPC, cuda::GDR, cuda::STAGED];
+pub const CUDA_CHANNELS: &[&str] = &[cuda::IPC, cuda::GDR, cuda::STAGED];
 
 /// What it takes to add a transport or a channel of your own.
 pub mod extend {

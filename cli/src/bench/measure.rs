@@ -86,7 +86,9 @@ pub(super) async fn measure(
 /// The channel that has brought the most to a GPU meanwhile, if any has.
 fn gpu_channel(before: &Counters, after: &Counters) -> Option<&'static str> {
     let bytes = |counters: &Counters, name| counters.bytes_by_channel.get(name).map_or(0, |&n| n);
-    let brought = CUDA_CHANNELS.map(|name| (bytes(after, name) - bytes(before, name), name));
+    let brought = CUDA_CHANNELS
+        .iter()
+        .map(|&name| (bytes(after, name) - bytes(before, name), name));
     let (most, name) = brought.into_iter().max()?;
     (most > 0).then_some(name)
 }

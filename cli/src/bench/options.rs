@@ -36,7 +36,7 @@ pub(crate) struct Args {
     pub(super) transport: Option<String>,
     /// Demand this channel for tensors, with no fallback [default: the best that works]
     #[arg(long, value_name = "NAME")]
-    #[arg(value_parser = PossibleValuesParser::new(CHANNELS.into_iter().chain(CUDA_CHANNELS)))]
+    #[arg(value_parser = PossibleValuesParser::new(CHANNELS.iter().chain(CUDA_CHANNELS)))]
     pub(super) channel: Option<String>,
     /// The sizes to measure, each in bytes or with a unit such as KiB, MiB or GiB
     #[arg(long, value_name = "SIZES", value_delimiter = ',')]

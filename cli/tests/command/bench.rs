@@ -57,9 +57,9 @@ fn the_table_names_the_path_and_has_no_colour() {
 #[test]
 fn every_transport_runs_with_every_host_channel() {
     let help = output_of(&mut bench("--help"));
-    assert_says(&help, &TRANSPORTS);
-    assert_says(&help, &CHANNELS);
-    for transport in TRANSPORTS {
+    assert_says(&help, TRANSPORTS);
+    assert_says(&help, CHANNELS);
+    for &transport in TRANSPORTS {
         // Whether the kernel allows `cma` is for the transport's own tests.
         for channel in ["basic", "rdma", "in-process"] {
             let path = format!("--transport {transport} --channel {channel}");

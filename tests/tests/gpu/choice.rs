@@ -30,7 +30,8 @@ fn outcome(world: Scenario, settings: Builder, trip: Trip) -> Outcome {
             assert_eq!(end.pipe.counters().failovers, 0);
             let carried_all = |name: &&str| end.carried_by(name) == 2 * trip.len as u64;
             CUDA_CHANNELS
-                .into_iter()
+                .iter()
+                .copied()
                 .find(carried_all)
                 .unwrap_or("several")
         };

@@ -87,7 +87,8 @@ impl Client {
 async fn churn(goes_on: impl Fn(usize) -> bool) {
     let fabric = fabric_of(Scenario::parse(SCENARIO).unwrap());
     let host = fabric.host("a").unwrap();
-    let contexts = TRANSPORTS.map(|transport| demanding(transport).build(host.clone()).unwrap());
+    let context = |transport: &&str| demanding(transport).build(host.clone()).unwrap();
+    let contexts = Vec::from_iter(TRANSPORTS.iter().map(context));
     let mut clients = Vec::new();
     // The first of each transport is never killed.
     for context in contexts.iter().cycle().take(WORKERS) {

@@ -85,7 +85,7 @@ fn a_message_over_4_gib_arrives_whole() {
             tensor[offset..][..8].copy_from_slice(&(!offset).to_le_bytes());
         }
         let (fabric, runtime, tensor) = (two_hosts(), runtime(), Bytes::from(tensor));
-        for transport in TRANSPORTS {
+        for &transport in TRANSPORTS {
             let pipes = runtime.block_on(pair(&fabric, transport));
             show_scaling(&format!("bytes over {}", pipes[0].path()), SIZE, |size| {
                 let message = Message::new().tensor(tensor.slice(..size));
@@ -105,7 +105,7 @@ fn a_message_over_4_gib_arrives_whole() {
 fn memory_does_not_grow_with_the_messages_sent() {
     alone(&[], || {
         let (fabric, runtime) = (two_hosts(), runtime());
-        for transport in TRANSPORTS {
+        for &transport in TRANSPORTS {
             let (pipes, mut resident) = (runtime.block_on(pair(&fabric, transport)), Vec::new());
             show_scaling(&format!("messages over {transport}"), 5000, |count| {
                 runtime.block_on(stream(&pipes, count)).unwrap();
@@ -123,7 +123,8 @@ fn idle_devices_and_pipes_use_no_cpu() {
     const IDLE: Duration = Duration::from_secs(5);
     alone(&[], || {
         let (fabric, runtime) = (two_hosts(), runtime());
-        let pairs = TRANSPORTS.map(|transport| runtime.block_on(pair(&fabric, transport)));
+        let connect = |transport: &&str| runtime.block_on(pair(&fabric, transport));
+        let pairs = Vec::from_iter(TRANSPORTS.iter().map(connect));
         let use_all = || {
             pairs
                 .iter()
@@ -153,7 +154,7 @@ fn the_unsafe_code_is_clean_under_valgrind() {
         let (fabric, runtime) = (two_hosts(), runtime());
         there_and_back(&fabric, 3, 70_001, || {});
         share_a_cq(&fabric, 2, 20);
-        for transport in TRANSPORTS {
+        for &transport in TRANSPORTS {
             runtime.block_on(async {
                 let pipes = pair(&fabric, transport).await;
                 stream(&pipes, 14).await.unwrap();

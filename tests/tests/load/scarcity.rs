@@ -54,7 +54,7 @@ async fn from_nothing_to_messages(transport: &str) -> Result<(), Box<dyn Error>>
 fn a_low_descriptor_limit_gives_clear_errors_and_leaks_nothing() {
     alone(&[], || {
         let (usual, at_start) = (getrlimit(Resource::Nofile), descriptors().len());
-        for transport in TRANSPORTS {
+        for &transport in TRANSPORTS {
             let suffices = |&spare: &usize| {
                 let runtime = runtime();
                 let current = Some((descriptors().len() + spare) as u64);
