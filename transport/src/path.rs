@@ -48,15 +48,6 @@ pub struct Path {
 }
 
 impl Path {
-    /// The channel that carries a message's tensors, if it has this many bytes in one.
-    pub fn channel_for(&self, size: usize) -> &str {
-        if size <= self.inline_size && self.inline_size > 0 {
-            crate::channel::BASIC
-        } else {
-            &self.channel
-        }
-    }
-
     /// Why the transport or channel of this name is not used.
     pub fn why_not(&self, name: &str) -> Option<&str> {
         let mut all = self.passed_over.iter().chain(&self.gpu_passed_over);

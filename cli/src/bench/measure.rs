@@ -19,6 +19,8 @@ const TIME: Duration = Duration::from_millis(500);
 const FEWEST: u64 = 5;
 const MOST: u64 = 10_000;
 
+const BASIC: &str = "basic";
+
 /// Measures one size. It stops at the first wrong echo, and then also says what was wrong.
 pub(super) async fn measure(
     args: &Args,
@@ -57,13 +59,20 @@ pub(super) async fn measure(
     }
 
     let one_way_ns = |quantile| nanoseconds.value_at_quantile(quantile) as f64 / 2.0;
-    let path = pipe.path();
+    let (path, after) = (pipe.path(), pipe.counters());
+    let payloads = args.payload_size.0.saturating_mul(rounds.done);
+    let idle = match &args.channel {
+        Some(demanded) => demanded,
+        // The peer demands it.
+        None if path.inline_size == 0 => &path.channel,
+        None => BASIC,
+    };
     let retransmits = retransmits().zip(retransmits_before);
     let row = Row {
         tensor_size: size,
         transport: path.transport.clone(),
-        channel: gpu_channel(&before, &pipe.counters())
-            .unwrap_or(path.channel_for(size.0 as usize))
+        channel: busiest(&before, &after, payloads)
+            .unwrap_or(idle)
             .to_owned(),
         emulated: machine.is_emulated(),
         one_way_us: one_way_ns(0.5) / 1e3,
@@ -73,7 +82,7 @@ pub(super) async fn measure(
             false => args.message_size(size) as f64 / one_way_ns(0.5),
         },
         verified: difference.is_none(),
-        failovers: pipe.counters().failovers - before.failovers,
+        failovers: after.failovers - before.failovers,
         retransmits: retransmits.map(|(after, before)| after - before),
         round_trips: nanoseconds.len(),
         tensors: args.tensors,
@@ -83,14 +92,17 @@ pub(super) async fn measure(
     Ok((row, difference))
 }
 
-/// The channel that has brought the most to a GPU meanwhile, if any has.
-fn gpu_channel(before: &Counters, after: &Counters) -> Option<&'static str> {
-    let bytes = |counters: &Counters, name| counters.bytes_by_channel.get(name).map_or(0, |&n| n);
-    let brought = CUDA_CHANNELS
-        .iter()
-        .map(|&name| (bytes(after, name) - bytes(before, name), name));
-    let (most, name) = brought.into_iter().max()?;
-    (most > 0).then_some(name)
+/// The channel that has brought the most of the tensors meanwhile, if any has.
+fn busiest<'a>(before: &Counters, after: &'a Counters, payloads: u64) -> Option<&'a str> {
+    let brought = after.bytes_by_channel.iter().filter_map(|(name, total)| {
+        let earlier = before.bytes_by_channel.get(name).unwrap_or(&0);
+        let not_tensors = if name == BASIC { payloads } else { 0 };
+        let bytes = (total - earlier).saturating_sub(not_tensors);
+        (bytes > 0).then_some((name.as_str(), bytes))
+    });
+    // What a GPU's channel stages is counted again under one of the host's.
+    let most = brought.max_by_key(|(name, bytes)| (CUDA_CHANNELS.contains(name), *bytes));
+    most.map(|(name, _)| name)
 }
 
 struct Rounds<'a> {

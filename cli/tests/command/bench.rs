@@ -72,6 +72,29 @@ fn every_transport_runs_with_every_host_channel() {
 }
 
 #[test]
+fn a_row_names_the_channel_that_carried_its_tensors() {
+    let cases = [
+        ("--tensor-size 64KiB", "basic"),
+        ("--tensor-size 64KiB --tensors 64", "rdma"),
+        ("--tensor-size 100KiB --payload-size 1MiB", "rdma"),
+        ("--tensor-size 1MiB --tensors 0", "basic"),
+        ("--tensor-size 0 --channel rdma", "rdma"),
+        (
+            "--tensor-size 0 --channel cuda-staged --tensor-type cuda",
+            "cuda-staged",
+        ),
+    ];
+    for (shape, channel) in cases {
+        let options = format!("--scenario gpu --round-trips 1 --json {shape}");
+        assert_eq!(
+            verified_rows(&mut bench(&options))[0]["channel"],
+            channel,
+            "{shape}"
+        );
+    }
+}
+
+#[test]
 fn messages_may_have_many_tensors_or_none() {
     for tensors in [0, 7] {
         let shape = format!("--tensors {tensors} --payload-size 70KiB --tensor-size 0");

@@ -21,10 +21,6 @@ fn plain() -> Builder {
 fn each_faster_path_has_its_reason() {
     let path = path_between(plain(), plain()).unwrap();
     assert_eq!(path.to_string(), "ibv + rdma");
-    assert_eq!(
-        (path.channel_for(8), path.channel_for(1 << 20)),
-        ("basic", "rdma")
-    );
     assert_says(path.why_not("shm").unwrap(), &["another machine"]);
     assert_says(path.why_not("cma").unwrap(), &["another machine"]);
     assert_says(path.why_not("in-process").unwrap(), &["another process"]);
