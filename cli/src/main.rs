@@ -8,6 +8,7 @@ mod run;
 mod scenario;
 mod stdout;
 mod sweep;
+mod timeout;
 mod world;
 
 use std::process::ExitCode;

@@ -37,10 +37,10 @@ pub(crate) struct Args {
     /// Test each pair of hosts of a job that mpirun, torchrun or srun starts
     #[arg(long, group = "mode")]
     cluster: bool,
-    /// How long --cluster waits for all ranks [default: 60]
-    #[arg(long, value_name = "SECONDS", requires = "cluster")]
-    #[arg(value_parser = clap::value_parser!(u64).range(1..=86_400))]
-    timeout: Option<u64>,
+    /// How long --cluster waits for all ranks, such as 30s or 2m [default: 60s]
+    #[arg(long, value_name = "TIME", requires = "cluster")]
+    #[arg(value_parser = crate::timeout::parse)]
+    timeout: Option<Duration>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -104,8 +104,8 @@ impl Doctor {
         Ok(found.usable)
     }
 
-    async fn cluster(&self, mut launch: Launch, seconds: Option<u64>) -> miette::Result<bool> {
-        launch.timeout = seconds.map_or(launch.timeout, Duration::from_secs);
+    async fn cluster(&self, mut launch: Launch, timeout: Option<Duration>) -> miette::Result<bool> {
+        launch.timeout = timeout.unwrap_or(launch.timeout);
         // Launchers give a rank a terminal even if their own output goes to a file.
         console::set_colors_enabled(false);
         let rank = launch.rank;

@@ -32,8 +32,8 @@ pub(crate) struct Args {
     /// Print a JSON object for each run, one to a line
     #[arg(long)]
     json: bool,
-    /// When a run counts as hung [default: 5s more than ten times the run without faults]
-    #[arg(long, value_name = "TIME", value_parser = softverbs_emulator::parse_duration)]
+    /// When a run counts as hung, such as 30s or 2m [default: 5s more than ten times the run without faults]
+    #[arg(long, value_name = "TIME", value_parser = crate::timeout::parse)]
     timeout: Option<Duration>,
     /// The most times to fail any one set-up call; of more, a sample is failed
     #[arg(long, value_name = "N", default_value_t = 256)]

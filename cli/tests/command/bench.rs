@@ -197,9 +197,9 @@ fn absurd_input_is_refused_by_name() {
     let cases = [
         ("--tensor-size 1TiB", "past the limit of 16 GiB"),
         ("--tensor-size 1GiB --tensors 60000", "past the limit"),
-        ("--payload-size 99999999999999999999", "too large"),
-        ("--tensor-size 8,,9", "such as 8 or 64KiB"),
-        ("--tensor-size 3furlongs", "such as 8 or 64KiB"),
+        ("--payload-size 99999999999999999999", "is not a size"),
+        ("--tensor-size 8,,9", "is not a size, such as"),
+        ("--tensor-size 3furlongs", "is not a size, such as"),
         ("--tensors 1000000", "--tensors"),
         ("--round-trips 0", "--round-trips"),
         ("--transport udp", "shm, ibv, tcp"),

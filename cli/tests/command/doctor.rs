@@ -206,7 +206,7 @@ fn a_healthy_cluster_uses_rdma() {
 
 #[test]
 fn a_rank_that_never_comes_is_named() {
-    let ranks = World::of("two-hosts").cluster(&["a", "-"], "--timeout 1", TORCHRUN);
+    let ranks = World::of("two-hosts").cluster(&["a", "-"], "--timeout 1s", TORCHRUN);
     assert_eq!(ranks[0].code, Some(1));
     assert_says(&ranks[0].stderr, &["rank 1 did not arrive", "within 1s"]);
 }

@@ -143,7 +143,7 @@ fn an_interrupted_sweep_leaves_no_process() {
             .unwrap()
             .success()
     );
-    let mut command = stubborn(&["--timeout", "600s"], &fifo);
+    let mut command = stubborn(&["--timeout", "600"], &fifo);
     let mut sweep = command.stderr(Stdio::null()).spawn().unwrap();
     let mut lines = BufReader::new(std::fs::File::open(fifo).unwrap()).lines();
     let pid = lines.next().unwrap().unwrap();
