@@ -158,6 +158,35 @@ fn overrides_that_cannot_work_are_named() {
 }
 
 #[test]
+fn a_call_that_fails_has_something_to_do_as_its_remedy() {
+    let cases = [
+        (
+            "ibv_create_cq errno=ENOMEM",
+            "use fewer pipes or lanes, or raise that limit or memlock",
+        ),
+        (
+            "ibv_create_cq errno=EIO",
+            "check the driver and firmware, and the kernel's log",
+        ),
+        (
+            "ibv_reg_mr errno=ENOMEM",
+            "raise `ulimit -l`, or the device's max_mr",
+        ),
+    ];
+    for (call, remedy) in cases {
+        let rule = format!("fail call={call}").parse().unwrap();
+        let scenario = builtin("default").with_fault(rule).unwrap();
+        let checks = machine(scenario, "a", Context::builder()).checks;
+        let failed = checks.iter().find(|check| check.verdict == Verdict::Fail);
+        assert_eq!(
+            failed.unwrap().remedy.as_deref(),
+            Some(remedy),
+            "{checks:#?}"
+        );
+    }
+}
+
+#[test]
 fn a_host_without_rdma_is_the_odd_one_out() {
     for (scenario, reason) in [
         ("one-node-no-port", "DOWN"),

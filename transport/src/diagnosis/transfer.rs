@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout};
 use super::{Check, port};
 use crate::group::demanding;
 use crate::link::IBV;
-use crate::verbs::Port;
+use crate::verbs::{MORE_MEMORY, Port};
 use crate::{Context, Error, Listener, Message, Result};
 
 /// Hundreds of packets, which the peer's memory must take in place.
@@ -74,6 +74,10 @@ async fn attempt(name: &str, context: &Context, address: &str) -> Check {
     let (took, failovers) = match round_trip(context, address).await {
         Ok(outcome) => outcome,
         Err(error @ Error::Config { .. }) => return Check::explained(name, error),
+        // The reasons for passing over a path are only text.
+        Err(error) if error.to_string().contains(MORE_MEMORY) => {
+            return Check::fail(name, error, MORE_MEMORY);
+        }
         Err(error) => return Check::fail(name, error, link),
     };
     let detail = format!("{SIZE_NAME} went there and back over RDMA in {took:.1?}");

@@ -38,8 +38,11 @@ impl CompletionQueue {
         let created = nic.device.create_cq(entries, Some(channel));
         let (cq, _) = created.map_err(|error| {
             release(|| nic.device.destroy_channel(channel));
-            let limit = nic.attr.max_cq;
-            annotate(error, format!("{entries} entries asked; max_cq is {limit}"))
+            let (limit, remedy) = (nic.attr.max_cq, remedy(error.errno()));
+            annotate(
+                error,
+                format!("{entries} entries asked; max_cq is {limit}; {remedy}"),
+            )
         })?;
         Ok(Self {
             nic: nic.clone(),
@@ -127,9 +130,8 @@ fn create_qp(nic: &Nic, cq: Cq, mut caps: QpCaps) -> Result<QueuePair> {
             }
             Err(error) => {
                 let remedy = match error.errno() {
-                    Errno::ENOMEM => "use fewer pipes or lanes, or raise that limit or memlock",
                     Errno::EOPNOTSUPP => "the transport needs a device with RC",
-                    _ => "check the driver and firmware, and the kernel's log",
+                    errno => remedy(errno),
                 };
                 let note = format!(
                     "RC, max_send_wr {}, max_recv_wr {}, 1 SGE, max_inline_data {}; max_qp is {}; \
@@ -142,7 +144,16 @@ fn create_qp(nic: &Nic, cq: Cq, mut caps: QpCaps) -> Result<QueuePair> {
     }
 }
 
-/// Adds what was asked for, which a bare errno does not say.
+/// What to do about a queue that cannot be created. It follows the mention of a limit.
+fn remedy(errno: Errno) -> &'static str {
+    match errno {
+        Errno::ENOMEM => "use fewer pipes or lanes, or raise that limit or memlock",
+        _ => "check the driver and firmware, and the kernel's log",
+    }
+}
+
+/// Adds what was asked for, which a bare errno does not say. A diagnosis takes whatever follows
+/// the last semicolon for the remedy.
 pub(super) fn annotate(mut error: device::Error, note: String) -> Error {
     if let device::Error::Call { cause, .. } = &mut error {
         *cause = format!("{cause} ({note})");

@@ -1,6 +1,7 @@
 //! Registered memory. None of it is freed while a device still has its key.
 //!
-//! Registrations are never cached: an address says nothing of what is mapped there now.
+//! The host's memory is registered afresh each time: an address says nothing of what is mapped
+//! there now.
 #![allow(unsafe_code, reason = "lends memory to a device")]
 
 use std::mem::ManuallyDrop;
@@ -14,6 +15,9 @@ use super::endpoint::annotate;
 use super::nic::Nic;
 use super::release;
 use crate::{Buffer, Error, Result};
+
+/// The remedy for a registration that is refused for lack of room.
+pub(crate) const MORE_MEMORY: &str = "raise `ulimit -l`, or the device's max_mr";
 
 /// A region. Its owner must call [`Registration::revoke`], and leak the memory if that fails.
 #[derive(Debug)]
@@ -34,7 +38,7 @@ impl Registration {
         let region = region.map_err(|error| match error.errno() {
             Errno::ENOMEM | Errno::EPERM => {
                 let limit = nic.attr.max_mr;
-                annotate(error, format!("raise `ulimit -l`; max_mr is {limit}"))
+                annotate(error, format!("max_mr is {limit}; {MORE_MEMORY}"))
             }
             _ => error.into(),
         })?;

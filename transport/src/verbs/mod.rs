@@ -18,6 +18,7 @@ pub(crate) use admit::Refusal;
 pub(crate) use gpudirect::{Gdr, Registry};
 pub(crate) use lane::{Lanes, Quality};
 pub(crate) use memlock::size;
+pub(crate) use memory::MORE_MEMORY;
 pub(crate) use nic::{Nics, Watch};
 pub(crate) use probe::connect as probe;
 pub(crate) use search::lanes;
