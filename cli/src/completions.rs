@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::stdout::print;
+use crate::terminal::print;
 
 /// Print a shell's completion script
 #[derive(Debug, clap::Args)]

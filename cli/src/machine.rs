@@ -1,9 +1,6 @@
 //! The machine that `bench` and `doctor` work on: this one, or a scenario's host.
 
 use std::ffi::OsString;
-use std::future::Future;
-use std::io::{self, Write};
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use miette::{IntoDiagnostic, miette};
@@ -109,26 +106,4 @@ fn hosts(options: &FabricOptions) -> miette::Result<(String, Option<String>)> {
     let mut names = fabric.scenario().hosts().into_iter();
     let neighbour = names.find(|name| *name != fabric.home());
     Ok((fabric.home().to_owned(), neighbour.map(str::to_owned)))
-}
-
-/// Runs work that has got past its options, so that a failure is exit status 1.
-pub(crate) fn work(task: impl Future<Output = miette::Result<ExitCode>>) -> ExitCode {
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let outcome = runtime.enable_all().build().into_diagnostic();
-    let outcome = outcome.and_then(|runtime| {
-        let outcome = runtime.block_on(task);
-        // A name lookup that was given up on may still hold a thread.
-        runtime.shutdown_background();
-        outcome
-    });
-    outcome.unwrap_or_else(|error| {
-        say(error);
-        ExitCode::FAILURE
-    })
-}
-
-/// Writes a line to stderr, whether or not anyone still reads it.
-pub(crate) fn say(message: impl std::fmt::Display) {
-    // In one write, so that the lines of several ranks do not mix.
-    let _ = io::stderr().write_all(format!("softverbs: {message}\n").as_bytes());
 }

@@ -5,15 +5,18 @@ mod completions;
 mod doctor;
 mod machine;
 mod run;
+mod runtime;
 mod scenario;
-mod stdout;
 mod sweep;
+mod terminal;
 mod timeout;
 mod world;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use terminal::{log, say};
 
 /// The status for a bad scenario, bad usage, or anything else that stops us from starting.
 const USAGE: u8 = 2;
@@ -46,13 +49,12 @@ fn main() -> ExitCode {
         Command::Completions(args) => completions::main(args),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("softverbs: {error}");
-        error
-            .chain()
-            .skip(1)
-            .for_each(|cause| eprintln!("  because {cause}"));
+        say(&error);
+        for cause in error.chain().skip(1) {
+            log(&format!("  because {cause}\n"));
+        }
         if let Some(help) = error.help() {
-            eprintln!("  {help}");
+            log(&format!("  {help}\n"));
         }
         ExitCode::from(USAGE)
     })

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use miette::miette;
 use softverbs_emulator::{Scenario, ScenarioError};
 
-use crate::stdout::print;
+use crate::terminal::print;
 
 /// List, show and check scenarios
 #[derive(Debug, clap::Args)]

@@ -14,9 +14,10 @@ use std::process::ExitCode;
 use miette::{IntoDiagnostic, bail};
 use softverbs_transport::{Context, Pipe};
 
-use crate::machine::{Machine, say, work};
+use crate::machine::Machine;
+use crate::runtime::work;
+use crate::terminal::{is_unread, say};
 pub(crate) use options::Args;
-use output::Output;
 pub(crate) use second_end::SecondEnd;
 
 pub(crate) fn main(args: Args) -> miette::Result<ExitCode> {
@@ -83,14 +84,13 @@ async fn measure_each_size(
     context: &Context,
     pipe: &Pipe,
 ) -> miette::Result<()> {
-    let mut output = Output::new(args.json);
-    output.heading(args, machine, pipe)?;
+    output::heading(args, machine, pipe)?;
     for &size in &args.tensor_size {
-        if output.is_closed() {
+        if is_unread() {
             break;
         }
         let (row, difference) = measure::measure(args, size, machine, context, pipe).await?;
-        output.row(&row)?;
+        output::row(args, &row)?;
         if let Some(difference) = difference {
             bail!("the echo from {} is wrong: {difference}", pipe.peer());
         }

@@ -1,14 +1,13 @@
 //! The table, or the lines of JSON.
 
-use std::io::{self, Write};
-
-use miette::{IntoDiagnostic, bail};
+use miette::IntoDiagnostic;
 use softverbs_transport::Pipe;
 
 use super::Args;
 use super::memory::TensorType;
 use super::size::Size;
 use crate::machine::Machine;
+use crate::terminal::print;
 
 const COLUMNS: &str = "   tensor  path               round trips  one way, µs      p99, µs     GB/s  \
                        retransmits  failovers  verified\n";
@@ -33,70 +32,37 @@ pub(super) struct Row {
     pub payload_size: Size,
 }
 
-pub(super) struct Output {
-    json: bool,
-    is_closed: bool,
+pub(super) fn heading(args: &Args, machine: &Machine, pipe: &Pipe) -> miette::Result<()> {
+    if args.json {
+        return Ok(());
+    }
+    let (here, peer) = (machine.host.identity().hostname, pipe.peer());
+    let mut text = format!("From host {here} to {peer} and back");
+    if machine.is_emulated() {
+        text += ", emulated";
+    }
+    text += &format!("\nPath: {:#}\n", pipe.path());
+    if args.tensors != 1 || args.payload_size.0 > 0 {
+        let (tensors, payload) = (args.tensors, args.payload_size);
+        text += &format!("Each message: {tensors} tensor(s) and {payload} of payload\n");
+    }
+    print(&format!("{text}\n{COLUMNS}"))
 }
 
-impl Output {
-    pub(super) fn new(json: bool) -> Self {
-        Self {
-            json,
-            is_closed: false,
-        }
+pub(super) fn row(args: &Args, row: &Row) -> miette::Result<()> {
+    if args.json {
+        return print(&(serde_json::to_string(row).into_diagnostic()? + "\n"));
     }
-
-    /// Whether the reader has seen enough.
-    pub(super) fn is_closed(&self) -> bool {
-        self.is_closed
-    }
-
-    pub(super) fn heading(
-        &mut self,
-        args: &Args,
-        machine: &Machine,
-        pipe: &Pipe,
-    ) -> miette::Result<()> {
-        if self.json {
-            return Ok(());
-        }
-        let (here, peer) = (machine.host.identity().hostname, pipe.peer());
-        let mut text = format!("From host {here} to {peer} and back");
-        if machine.is_emulated() {
-            text += ", emulated";
-        }
-        text += &format!("\nPath: {:#}\n", pipe.path());
-        if args.tensors != 1 || args.payload_size.0 > 0 {
-            let (tensors, payload) = (args.tensors, args.payload_size);
-            text += &format!("Each message: {tensors} tensor(s) and {payload} of payload\n");
-        }
-        self.write(&format!("{text}\n{COLUMNS}"))
-    }
-
-    pub(super) fn row(&mut self, row: &Row) -> miette::Result<()> {
-        if self.json {
-            return self.write(&(serde_json::to_string(row).into_diagnostic()? + "\n"));
-        }
-        self.write(&format!(
-            "{:>9}  {:<17}  {:>11}  {:>11.2}  {:>11.2}  {:>7.3}  {:>11}  {:>9}  {:>8}\n",
-            row.tensor_size,
-            format!("{} + {}", row.transport, row.channel),
-            row.round_trips,
-            row.one_way_us,
-            row.p99_us,
-            row.gb_per_s,
-            row.retransmits.map_or("-".into(), |n| n.to_string()),
-            row.failovers,
-            if row.verified { "yes" } else { "NO" },
-        ))
-    }
-
-    fn write(&mut self, text: &str) -> miette::Result<()> {
-        match io::stdout().write_all(text.as_bytes()) {
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.is_closed = true,
-            Err(error) => bail!("cannot write the results: {error}"),
-        }
-        Ok(())
-    }
+    print(&format!(
+        "{:>9}  {:<17}  {:>11}  {:>11.2}  {:>11.2}  {:>7.3}  {:>11}  {:>9}  {:>8}\n",
+        row.tensor_size,
+        format!("{} + {}", row.transport, row.channel),
+        row.round_trips,
+        row.one_way_us,
+        row.p99_us,
+        row.gb_per_s,
+        row.retransmits.map_or("-".into(), |n| n.to_string()),
+        row.failovers,
+        if row.verified { "yes" } else { "NO" },
+    ))
 }

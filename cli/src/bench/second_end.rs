@@ -11,7 +11,8 @@ use std::{env, thread};
 use miette::{IntoDiagnostic, ensure, miette};
 
 use super::{Args, echo};
-use crate::machine::{Machine, work};
+use crate::machine::Machine;
+use crate::runtime::work;
 
 pub(crate) struct SecondEnd {
     pub address: String,

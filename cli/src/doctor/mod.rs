@@ -10,8 +10,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use miette::IntoDiagnostic;
 use softverbs_transport::{Context, Launch, diagnosis};
 
-use crate::machine::{Machine, say, work};
-use crate::stdout::print;
+use crate::machine::Machine;
+use crate::runtime::work;
+use crate::terminal::{print, say};
 use crate::world::World;
 
 const EXAMPLES: &str = "\

@@ -15,6 +15,7 @@ use miette::{Context, IntoDiagnostic};
 use softverbs_device::fiction::{self, Fiction};
 use softverbs_emulator::{Fabric, Report};
 
+use crate::terminal::{log, say};
 use crate::world::World;
 use libraries::Libraries;
 use supervise::Supervisor;
@@ -84,17 +85,12 @@ pub(crate) fn main(args: Args) -> miette::Result<ExitCode> {
     };
 
     let report = fabric.report();
-    let _ = write!(io::stderr(), "{report}");
+    log(&report.to_string());
     if let Some(file) = report_file {
         file.write(&report)?;
     }
     let misused = args.strict && code == 0 && report.has_misuse();
     Ok(ExitCode::from(if misused { 1 } else { code }))
-}
-
-/// A closed stderr must not change the exit status, as `eprintln!` would.
-fn say(message: std::fmt::Arguments<'_>) {
-    let _ = writeln!(io::stderr(), "softverbs: {message}");
 }
 
 fn scenario_facts(environment: &[(&str, OsString)]) -> Option<Fiction> {

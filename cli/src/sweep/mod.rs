@@ -14,7 +14,7 @@ use miette::{IntoDiagnostic, bail};
 use softverbs_emulator::{Report, Rule};
 
 use crate::scenario::diagnostic;
-use crate::stdout::print;
+use crate::terminal::{is_unread, log, print};
 use crate::world::World;
 use outcome::Outcome;
 use plan::Series;
@@ -106,7 +106,7 @@ struct Sweep {
 impl Sweep {
     fn run(&mut self, series: &Series) -> miette::Result<()> {
         let end = self.progress.position() + series.len() as u64;
-        for rule in series {
+        for rule in series.iter().take_while(|_| !is_unread()) {
             self.progress.set_message(rule.to_string());
             let trial = self.runner.run(Some(rule), self.timeout)?;
             if trial.outcome == Outcome::Survived && !self.fired(rule, &trial) {
@@ -136,7 +136,7 @@ impl Sweep {
                 self.progress.position(),
                 self.progress.length().unwrap_or(0),
             );
-            eprintln!("[{done}/{all}] {rule}: {}", trial.outcome);
+            log(&format!("[{done}/{all}] {rule}: {}\n", trial.outcome));
         }
         if !self.json {
             return Ok(());

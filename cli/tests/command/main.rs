@@ -13,4 +13,5 @@ mod scenario;
 mod support;
 mod sweep;
 mod symptoms;
+mod terminal;
 mod tools;
