@@ -5,6 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use crate::system::facts;
 use crate::{BoxFuture, Connection, Device, DeviceInfo, Interface, Listener, Result, gpu};
 
 /// What stands behind a host.
@@ -28,7 +29,7 @@ pub struct Identity {
     pub hostname: String,
     /// Equal for two processes only if they are on one machine, and so might share memory.
     pub machine: String,
-    /// The process's id on that machine.
+    /// The process's id, within its [`Host::pid_namespace`].
     pub process: u32,
 }
 
@@ -51,6 +52,13 @@ pub trait Host: Debug + Send + Sync {
 
     /// Who it is.
     fn identity(&self) -> Identity;
+
+    /// Tells apart processes of one machine that have the same id, as the first of each container
+    /// does. By default it is the inode of this process's PID namespace, except in simulation.
+    fn pid_namespace(&self) -> Option<u64> {
+        let is_real_process = self.backing() != Backing::Simulated;
+        is_real_process.then(facts::pid_namespace).flatten()
+    }
 
     /// Its RDMA devices, of which there is at least one, or why there is none.
     fn devices(&self) -> Result<Vec<DeviceInfo>>;

@@ -1,6 +1,6 @@
 //! The machine that the program runs on.
 
-mod facts;
+pub(crate) mod facts;
 #[cfg(test)]
 mod tests;
 

@@ -60,6 +60,16 @@ async fn an_unreadable_scenario_keeps_the_host_off_the_network() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn the_pid_namespace_is_the_real_one_in_a_scenario_too() {
+    let link = std::fs::read_link("/proc/self/ns/pid").unwrap();
+    for host in [SystemHost::described_by(""), host_of_a_scenario()] {
+        let name = format!("pid:[{}]", host.pid_namespace().unwrap());
+        assert_eq!(link.to_str(), Some(&*name));
+    }
+}
+
+#[test]
 fn cap_ipc_lock_lifts_the_limit_only_in_the_first_user_namespace() {
     let (capable, plain) = ("CapEff:\t0000000000004000\n", "CapEff:\t00000000a80425fb\n");
     let (first, nested) = ("         0          0 4294967295\n", "0 1000 1\n");

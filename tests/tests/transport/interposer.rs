@@ -1,4 +1,4 @@
-//! A host whose devices run a hook at a moment that no fault rule can name.
+//! Hosts that differ from an emulated one in ways that no scenario or fault rule can name.
 #![allow(unsafe_code, reason = "forwards the unsafe verbs unchanged")]
 
 use std::net::SocketAddr;
@@ -50,7 +50,34 @@ impl Host for Hooked<dyn Host> {
     forward! {
         backing() -> Backing;
         identity() -> Identity;
+        pid_namespace() -> Option<u64>;
         devices() -> Result<Vec<DeviceInfo>>;
+        memlock_limit() -> Option<u64>;
+        interfaces() -> Vec<Interface>;
+        random() -> u64;
+        listen(address: SocketAddr) -> BoxFuture<'_, io::Result<Box<dyn Listener>>>;
+        dial(address: SocketAddr) -> BoxFuture<'_, io::Result<Connection>>;
+    }
+}
+
+/// A host as it is seen from this PID namespace.
+#[derive(Debug)]
+pub(crate) struct Contained<H>(pub H, pub u64);
+
+impl<H: Host> Host for Contained<H> {
+    fn pid_namespace(&self) -> Option<u64> {
+        Some(self.1)
+    }
+
+    fn resolve<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
+        self.0.resolve(address)
+    }
+
+    forward! {
+        backing() -> Backing;
+        identity() -> Identity;
+        devices() -> Result<Vec<DeviceInfo>>;
+        open(name: &str) -> Result<Arc<dyn Device>>;
         memlock_limit() -> Option<u64>;
         interfaces() -> Vec<Interface>;
         random() -> u64;

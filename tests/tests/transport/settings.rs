@@ -2,6 +2,7 @@
 
 use softverbs_transport::{Builder, Context, Error};
 
+use crate::interposer::Contained;
 use crate::support::*;
 
 fn path_between(a: Builder, b: Builder) -> Result<softverbs_transport::Path, Error> {
@@ -25,6 +26,18 @@ fn each_faster_path_has_its_reason() {
     assert_says(path.why_not("cma").unwrap(), &["another machine"]);
     assert_says(path.why_not("in-process").unwrap(), &["another process"]);
     assert_eq!(path.passed_over.len(), 3);
+}
+
+#[test]
+fn one_id_in_two_containers_is_two_processes() {
+    for (namespaces, channel) in [([1, 1], "in-process"), ([1, 2], "rdma")] {
+        simulate(builtin("default"), async |world| {
+            let host = world.host("a");
+            let contexts = namespaces.map(|it| Context::new(Contained(host.clone(), it)).unwrap());
+            let pair = Pair::between(contexts, "a:0").await.unwrap();
+            assert_eq!(pair.a.path().channel, channel);
+        });
+    }
 }
 
 #[test]

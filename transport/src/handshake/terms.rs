@@ -138,7 +138,8 @@ impl Terms {
                 address: connection.peer,
                 same_machine,
             },
-            same_process: same_machine && ours.process == theirs.process,
+            same_process: same_machine
+                && (ours.pid_namespace, ours.process) == (theirs.pid_namespace, theirs.process),
             leader,
             transports: order(|hello| &hello.transports),
             channels: order(|hello| &hello.channels),
