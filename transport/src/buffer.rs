@@ -229,7 +229,8 @@ impl Target {
         }
     }
 
-    /// Leaks memory that a device will not let go of, and starts again in other memory.
+    /// Leaks memory that a device will not let go of, and starts again in other memory. If a
+    /// GPU has none, the tensor waits in the host's, and the call that reads it says so.
     pub(crate) fn abandon(&mut self) {
         let len = self.buffer.len();
         let fresh = Self::new(match self.gpu().and_then(|gpu| gpu.alloc(len).ok()) {

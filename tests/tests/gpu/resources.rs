@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use softverbs_emulator::Simulation;
-use softverbs_transport::{Context, Message, Result};
+use softverbs_transport::{Context, Error, Message, Result};
 use tokio::time::{sleep, timeout};
 
 use crate::choice::{calls, edited};
@@ -210,4 +210,39 @@ fn any_call_that_fails_gives_the_right_bytes_or_an_error_that_names_it() {
             }
         }
     }
+}
+
+#[test]
+fn a_leaked_buffer_that_its_gpu_cannot_replace_is_an_error_and_loses_no_message() {
+    simulate(scenario("gpu", &[]), 1, async |simulation| {
+        let (mut ours, mut theirs) = ends(simulation, Context::builder(), "b").await;
+        let (bytes, mut outcomes) = (pattern(1, 200_000), Vec::new());
+        let faults = ["ibv_dereg_mr host=b count=4", "cuMemAlloc host=b count=1"];
+        // The first message proves the channel, so that the faults meet the second.
+        for faults in [&[][..], &faults] {
+            let tensor = ours.tensor(GPU, &bytes).await;
+            let buffer = theirs.buffer(GPU, bytes.len()).await;
+            for fault in faults {
+                simulation
+                    .inject(format!("fail call={fault}").parse().unwrap())
+                    .unwrap();
+            }
+            ours.pipe.send(Message::new().tensor(tensor)).await.unwrap();
+            let incoming = theirs.pipe.recv_descriptor().await.unwrap();
+            outcomes.push(incoming.read_into([buffer]).await.map(drop));
+        }
+        assert!(
+            matches!(outcomes[..], [Ok(()), Err(Error::Buffers(_))]),
+            "{outcomes:?}"
+        );
+
+        let buffer = theirs.buffer(GPU, bytes.len()).await;
+        let incoming = theirs.pipe.recv_descriptor().await.unwrap();
+        let message = incoming.read_into([buffer]).await.unwrap();
+        assert_same(
+            &theirs.contents(&message.tensors[0], GPU).await,
+            &bytes,
+            &"again",
+        );
+    });
 }

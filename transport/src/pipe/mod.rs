@@ -138,12 +138,16 @@ impl Pipe {
 
     /// Takes from `buffers` those that a transfer goes straight into.
     async fn read(&self, buffers: &mut [Option<Buffer>]) -> Result<Message> {
+        let is_on_gpu = |buffer: &Buffer| buffer.location() != Location::Cpu;
+        let for_gpus = (0..buffers.len()).filter(|&at| buffers[at].as_ref().is_some_and(is_on_gpu));
+        let for_gpus: Vec<_> = for_gpus.collect();
         loop {
             // Such a copy takes time, so the message stays in the pipe until it is over.
-            let (index, tensor, buffer) = match self.read_or_find_gpu_copy(buffers).await? {
-                ControlFlow::Break(message) => return Ok(message),
-                ControlFlow::Continue(copy) => copy,
-            };
+            let (index, tensor, buffer) =
+                match self.read_or_find_gpu_copy(buffers, &for_gpus).await? {
+                    ControlFlow::Break(message) => return Ok(message),
+                    ControlFlow::Continue(copy) => copy,
+                };
             let filled = Box::pin(cuda::transfer(&tensor, buffer)).await?;
             let inbound = &mut self.0.shared.lock().session.inbound;
             if let Some(place) = inbound.tensors().get_mut(index) {
@@ -156,6 +160,7 @@ impl Pipe {
     async fn read_or_find_gpu_copy(
         &self,
         buffers: &mut [Option<Buffer>],
+        for_gpus: &[usize],
     ) -> Result<ControlFlow<Message, (usize, Tensor, Buffer)>> {
         let whole = |session: &mut Session| {
             for (index, (tensor, buffer)) in session
@@ -171,6 +176,9 @@ impl Pipe {
                 if let Some(buffer) = buffer.take_if(is_on_gpu) {
                     return Some(Ok(ControlFlow::Continue((index, tensor.clone(), buffer))));
                 }
+            }
+            if let Some(error) = stranded(session.inbound.tensors(), for_gpus) {
+                return Some(Err(error));
             }
             if !session.ways.closing
                 && let Some(message) = session.inbound.take()
@@ -252,6 +260,16 @@ fn delivery(session: &Session, count: u64) -> Option<Result<()>> {
     session.ended.clone().map(Err)
 }
 
+/// The error for a tensor that was meant for a GPU, and that `Target::abandon` left on the host.
+fn stranded(tensors: &[Tensor], for_gpus: &[usize]) -> Option<Error> {
+    let is_on_host = |tensor: &Tensor| tensor.location() == Location::Cpu;
+    let index = (for_gpus.iter()).find(|&&at| tensors.get(at).is_some_and(is_on_host))?;
+    Some(Error::Buffers(format!(
+        "a device would not release the buffer of tensor {index}, and its GPU had no room for \
+         another; read it again into other memory"
+    )))
+}
+
 /// Why waiting for a message is no use, if it is not.
 fn nothing_more(session: &Session) -> Option<Error> {
     if session.ways.closing || session.peer_total == Some(session.inbound.taken) {
@@ -281,6 +299,10 @@ impl Incoming {
 
     /// Receives each tensor into its buffer, which must be of exactly its size. The buffers come
     /// back as the message's tensors.
+    ///
+    /// A buffer that a device will not release is leaked, and its tensor arrives in new memory of
+    /// the same kind. If a GPU has no room for that, the error is [`Error::Buffers`], and the
+    /// message can be read again.
     ///
     /// Cancel-safe: if the future is dropped, the pipe keeps the buffers that it is filling, and
     /// the next receiving call gets the same message.
