@@ -102,7 +102,9 @@ impl Builder {
         self
     }
 
-    /// Offers a transport of your own, in place of any that has its name.
+    /// Offers a transport of your own, in place of any that has its name. Building fails if that
+    /// is `tcp`, `basic` or one of [`CUDA_CHANNELS`](crate::CUDA_CHANNELS), which are part of the
+    /// pipe.
     pub fn add_transport(mut self, priority: i32, transport: impl Transport + 'static) -> Self {
         let name = transport.name().to_owned();
         let maker = Some(Arc::new(transport) as _);
@@ -110,7 +112,8 @@ impl Builder {
         self
     }
 
-    /// Offers a channel of your own, in place of any that has its name.
+    /// Offers a channel of your own, in place of any that has its name. The names that
+    /// [`Builder::add_transport`] refuses are refused here too.
     pub fn add_channel(mut self, priority: i32, channel: impl Channel + 'static) -> Self {
         let name = channel.name().to_owned();
         let maker = Some(Arc::new(channel) as _);
@@ -183,6 +186,8 @@ impl Builder {
     }
 
     fn check_names(&self) -> Result<()> {
+        check_added("add_transport", &self.transports)?;
+        check_added("add_channel", &self.channels)?;
         let transports: Vec<_> = self.transports.keys().map(String::as_str).collect();
         let channels = self.channels.keys().map(String::as_str);
         let channels: Vec<_> = channels
@@ -218,4 +223,17 @@ impl Builder {
             demand: demand.clone(),
         }
     }
+}
+
+/// The pipe knows these by name, and would not use what stood in their place.
+fn check_added<T: ?Sized>(setting: &str, entries: &Entries<T>) -> Result<()> {
+    let mut reserved = [link::TCP, channel::BASIC]
+        .iter()
+        .chain(crate::CUDA_CHANNELS);
+    let is_added = |entry: &Entry<T>| entry.maker.is_some();
+    let Some(name) = reserved.find(|name| entries.get(**name).is_some_and(is_added)) else {
+        return Ok(());
+    };
+    let problem = format!("{name:?} is part of the pipe and cannot be replaced; use another name");
+    Err(Error::config(setting, problem))
 }

@@ -194,3 +194,48 @@ fn a_transport_that_swallows_bytes_is_left_at_the_deadline() {
         );
     });
 }
+
+/// A transport or a channel with nothing but a name.
+#[derive(Debug)]
+struct Named(&'static str);
+
+impl Transport for Named {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn connect<'a>(&'a self, _: &'a Negotiation) -> BoxFuture<'a, Result<Link>> {
+        Box::pin(async { Err(Error::Declined("only a name".into())) })
+    }
+}
+
+impl Channel for Named {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn connect<'a>(&'a self, _: &'a Negotiation) -> BoxFuture<'a, Result<Arc<dyn Carrier>>> {
+        Box::pin(async { Err(Error::Declined("only a name".into())) })
+    }
+}
+
+#[test]
+fn what_is_part_of_the_pipe_cannot_be_replaced_and_the_rest_can() {
+    simulate(builtin("two-hosts"), async |world| {
+        for name in ["tcp", "basic", "cuda-ipc", "cuda-gdr", "cuda-staged"] {
+            for settings in [
+                Context::builder().add_transport(1, Named(name)),
+                Context::builder().add_channel(1, Named(name)),
+            ] {
+                let error = settings.build(world.host("a")).unwrap_err();
+                assert!(matches!(error, Error::Config { .. }), "{error}");
+                assert_says(error, &[name, "cannot be replaced"]);
+            }
+        }
+        let settings = Context::builder().add_transport(100, Named("ibv"));
+        let pair = Pair::with(world, settings.add_channel(100, Named("rdma"))).await;
+        for name in ["ibv", "rdma"] {
+            assert_eq!(pair.a.path().why_not(name), Some("only a name"));
+        }
+    });
+}
