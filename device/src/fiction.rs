@@ -1,5 +1,5 @@
 //! A scenario's hosts and addresses, which emulated hosts and the real one under `softverbs run`
-//! both present. Not public API: the emulator is its only other user.
+//! both present. Not public API.
 //!
 //! Nothing is ever sent to these addresses. A stream to one that is reachable goes to the same
 //! port on loopback.
@@ -15,6 +15,9 @@ use crate::{Connection, Identity, Interface, Listener, Subnet};
 
 /// The variable that carries a [`Fiction`], as JSON, to the processes below a `run`.
 pub const VARIABLE: &str = "SOFTVERBS_FICTION";
+
+/// What [`Fiction`] is serialised with.
+const VERSION: &str = "1";
 
 /// One host of a scenario.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,7 +53,12 @@ impl Machine {
 }
 
 /// A scenario's hosts, as seen from one of them.
+///
+/// The installed command writes it, and whichever release an application links reads it. So a
+/// field that is added, here or in the types below, takes `#[serde(default)]`, and any other
+/// change takes a new version.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "version", rename = "1")]
 pub struct Fiction {
     /// Tells this fabric from others.
     pub fabric: String,
@@ -63,6 +71,25 @@ pub struct Fiction {
 }
 
 impl Fiction {
+    /// Reads the value of [`VARIABLE`], or says what is wrong with it and what to do.
+    pub(crate) fn parse(json: &str) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: String,
+        }
+        let malformed = || format!("{VARIABLE} was not set by `softverbs run`; unset it");
+        let Versioned { version } = serde_json::from_str(json).map_err(|_| malformed())?;
+        if version != VERSION {
+            return Err(format!(
+                "{VARIABLE} is of version {version:?} and this program reads {VERSION:?}; use the \
+                 `softverbs` command of release {}, like the program's softverbs-device",
+                env!("CARGO_PKG_VERSION")
+            ));
+        }
+        let fiction = serde_json::from_str::<Self>(json).ok();
+        (fiction.filter(|it| it.here < it.machines.len())).ok_or_else(malformed)
+    }
+
     /// The host that looks.
     pub fn machine(&self) -> &Machine {
         &self.machines[self.here]

@@ -15,8 +15,8 @@ use crate::bootstrap::Tcp;
 use crate::fiction::{self, Fiction};
 use crate::ibverbs::{Ibverbs, Library};
 use crate::{
-    Backing, BoxFuture, Connection, Device, DeviceInfo, Error, Host, Identity, Interface, Listener,
-    Result, cuda, gpu,
+    Backing, BoxFuture, Connection, Device, DeviceInfo, Errno, Error, Host, Identity, Interface,
+    Listener, Result, cuda, gpu,
 };
 
 /// The machine that the program runs on, with the NICs that its libibverbs finds.
@@ -47,15 +47,10 @@ impl SystemHost {
     }
 
     fn described_by(json: &str) -> Self {
-        let fiction = match serde_json::from_str::<Fiction>(json) {
-            _ if json.is_empty() => Ok(None),
-            Ok(fiction) if fiction.here < fiction.machines.len() => Ok(Some(Arc::new(fiction))),
-            _ => Err(format!(
-                "{} was not set by a matching version of `softverbs run`",
-                fiction::VARIABLE
-            )),
-        };
-        Self { fiction }
+        let fiction = (!json.is_empty()).then(|| Fiction::parse(json).map(Arc::new));
+        Self {
+            fiction: fiction.transpose(),
+        }
     }
 
     fn scenario(&self) -> Option<&Fiction> {
@@ -72,7 +67,7 @@ impl SystemHost {
 
     fn library(&self) -> Result<&'static Library> {
         match &self.fiction {
-            Err(why) => Err(Error::NoLibrary(why.clone())),
+            Err(why) => Err(Error::call("ibv_get_device_list", "", Errno::EPROTO, why)),
             Ok(Some(fiction)) if !fiction.machine().has_library => Err(Library::absent()),
             Ok(_) => Library::system(),
         }

@@ -5,7 +5,7 @@ use super::*;
 use crate::Subnet;
 use crate::fiction::Machine;
 
-fn host_of_a_scenario() -> SystemHost {
+fn scenario() -> String {
     let address = Subnet {
         address: "192.0.2.1".parse().unwrap(),
         prefix: 24,
@@ -23,7 +23,22 @@ fn host_of_a_scenario() -> SystemHost {
         here: 0,
         real_network: false,
     };
-    SystemHost::described_by(&serde_json::to_string(&fiction).unwrap())
+    serde_json::to_string(&fiction).unwrap()
+}
+
+fn host_of_a_scenario() -> SystemHost {
+    SystemHost::described_by(&scenario())
+}
+
+#[test]
+fn a_scenario_may_have_later_fields_but_no_other_version() {
+    let with = |start| SystemHost::described_by(&scenario().replace(r#"{"version":"1""#, start));
+    assert_eq!(with(r#"{"version":"1","later":7"#).identity().hostname, "a");
+    let error = with(r#"{"version":"2""#).devices().unwrap_err().to_string();
+    assert!(
+        error.contains(r#"of version "2" and this program reads "1""#),
+        "{error}"
+    );
 }
 
 #[test]
