@@ -5,7 +5,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use cudarc::driver::{CudaContext, CudaSlice};
+use softverbs_transport::cuda::cudarc_0_19::driver::{CudaContext, CudaSlice};
 use softverbs_transport::cuda::{Memory, Stream};
 use softverbs_transport::{Context, Host, Message, SystemHost};
 
@@ -74,7 +74,7 @@ fn cudarc_slices_and_streams_are_taken_without_a_copy() {
         let (ours, theirs) = connect(context.clone(), context, "127.0.0.1:0").await;
         let numbers = Vec::from_iter((0..50_000).map(|number| number as f32));
         for own in [cuda.default_stream(), cuda.new_stream().unwrap()] {
-            let stream = Stream::from_cudarc(&ours.gpu, cuda.new_stream().unwrap()).unwrap();
+            let stream = Stream::from_cudarc_0_19(&ours.gpu, cuda.new_stream().unwrap()).unwrap();
             let (staging, mut slice) = (
                 own.clone_htod(&numbers).unwrap(),
                 own.alloc_zeros::<f32>(numbers.len()).unwrap(),
@@ -83,12 +83,13 @@ fn cudarc_slices_and_streams_are_taken_without_a_copy() {
             (0..20).for_each(|_| own.memset_zeros(&mut slice).unwrap());
             own.memcpy_dtod(&staging, &mut slice).unwrap();
             let tensor = stream
-                .tensor(Memory::from_cudarc(&stream, slice).unwrap())
+                .tensor(Memory::from_cudarc_0_19(&stream, slice).unwrap())
                 .unwrap();
             ours.pipe.send(Message::new().tensor(tensor)).await.unwrap();
 
-            let room = Memory::from_cudarc(&stream, own.alloc_zeros::<f32>(numbers.len()).unwrap())
-                .unwrap();
+            let room =
+                Memory::from_cudarc_0_19(&stream, own.alloc_zeros::<f32>(numbers.len()).unwrap())
+                    .unwrap();
             let (address, buffer) = (room.address(), stream.buffer(room).unwrap());
             let incoming = theirs.pipe.recv_descriptor().await.unwrap();
             let tensor = incoming

@@ -20,7 +20,7 @@ impl Gpu {
 
 impl Stream {
     /// Uses a stream of cudarc's, which must be of `gpu`'s primary context.
-    pub fn from_cudarc(gpu: &Gpu, stream: Arc<CudaStream>) -> Result<Self> {
+    pub fn from_cudarc_0_19(gpu: &Gpu, stream: Arc<CudaStream>) -> Result<Self> {
         gpu.check_is(stream.context())?;
         let handle = stream.cu_stream().expose_provenance() as u64;
         Ok(Self::new(
@@ -34,9 +34,9 @@ impl Stream {
 impl Memory {
     /// Takes over a slice of cudarc's without a copy, and has `stream` wait for the work that
     /// cudarc has queued on it. [`Memory::into_owner`] gives it back.
-    pub fn from_cudarc<T: 'static>(stream: &Stream, mut slice: CudaSlice<T>) -> Result<Self> {
+    pub fn from_cudarc_0_19<T: 'static>(stream: &Stream, mut slice: CudaSlice<T>) -> Result<Self> {
         let (gpu, theirs) = (stream.gpu(), slice.stream().clone());
-        let own_stream = Stream::from_cudarc(gpu, theirs.clone())?;
+        let own_stream = Stream::from_cudarc_0_19(gpu, theirs.clone())?;
         // This has the slice's own stream wait for any other that has used it.
         let (address, _) = slice.device_ptr_mut(&theirs);
         stream.follow(&own_stream.record()?)?;

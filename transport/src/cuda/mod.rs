@@ -37,6 +37,9 @@ mod staged;
 mod stream;
 
 pub(crate) use channels::{GDR, IPC, STAGED, built_in, declined, install};
+/// The release of cudarc whose types the `from_cudarc_0_19` functions take.
+#[cfg(feature = "cuda")]
+pub use cudarc as cudarc_0_19;
 pub use gpu::Gpu;
 pub(crate) use memory::Block;
 pub use memory::Memory;
