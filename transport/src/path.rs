@@ -105,7 +105,7 @@ pub struct LaneInfo {
     pub local: LaneEnd,
     /// The peer's end.
     pub remote: LaneEnd,
-    /// `IB`, `ROCE_V1` or `ROCE_V2`.
+    /// `RoCE v1`, `RoCE v2` or `InfiniBand`.
     pub protocol: &'static str,
     /// The path MTU in bytes.
     pub mtu: u32,

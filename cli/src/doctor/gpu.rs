@@ -37,7 +37,7 @@ pub(super) async fn checks(machine: &Machine) -> Vec<Check> {
         );
         checks.extend([
             Check::pass("gpu", describe(gpu)),
-            judge("cuda ipc", "to GPU 0 in another process, and back", ipc,
+            judge("cuda-ipc", "to GPU 0 in another process, and back", ipc,
                 "share the PID and IPC namespaces and the GPUs among containers; until then, tensors are staged"),
             judge("gpudirect", "from its memory to its memory through a NIC", direct,
                 "it needs a working NIC, dma-buf or nvidia_peermem, and no ACS; until then, tensors are staged"),

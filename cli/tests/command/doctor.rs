@@ -97,7 +97,7 @@ fn each_failure_of_one_machine_is_named_with_its_remedy() {
             "container-enoent",
             "a",
             1,
-            &["fail  device node", "/dev/infiniband"],
+            &["fail  device-node", "/dev/infiniband"],
         ),
         (
             "too-many-channels",

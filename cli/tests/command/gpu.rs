@@ -111,12 +111,12 @@ fn doctor_warns_of_each_fast_path_that_does_not_work() {
             Some(("gpudirect", "nvidia_peermem is not loaded")),
         ),
         ("gpu-acs", Some(("gpudirect", "LOC_PROT_ERR"))),
-        ("gpu-ipc-blocked", Some(("cuda ipc", "separate containers"))),
+        ("gpu-ipc-blocked", Some(("cuda-ipc", "separate containers"))),
     ];
     for (world, trouble) in worlds {
         let printed = output_of(&mut command(&["doctor", "--json", "--scenario", world]));
         let found: Value = serde_json::from_str(&printed).unwrap();
-        for name in ["cuda", "gpu", "cuda ipc", "gpudirect"] {
+        for name in ["cuda", "gpu", "cuda-ipc", "gpudirect"] {
             let mut checks = found["checks"].as_array().unwrap().iter();
             let check = checks.find(|check| check["name"] == name).expect(name);
             let cause = trouble

@@ -94,14 +94,14 @@ mod host_a {
         no_kernel_support: "fail kernel", ["ENOSYS", "load ib_uverbs"];
         no_kernel_support_old: "fail kernel", ["ENOSYS", "load ib_uverbs"];
         no_devices: "fail devices", ["driver"];
-        container_enoent: "fail device node", ["ENOENT", "/dev/infiniband"];
+        container_enoent: "fail device-node", ["ENOENT", "/dev/infiniband"];
         endpoint_einval: "fail endpoint", ["ibv_create_qp on softverbs0", "EINVAL", "max_send_wr"];
         no_rc: "fail endpoint", ["EOPNOTSUPP", "a device with RC"];
         too_many_channels: "warn limits, warn memlock", ["max_qp 2", "fewer lanes", "10 MiB"];
         memlock: "warn memlock", ["8 MiB", "ulimit -l"];
         unreachable_interface: "fail devices, warn sockets", ["veth0, veth1", "IFNAME=eth0"];
-        gid_holes: "warn gid table", ["index 0 is empty", "uses index 7"];
-        roce_version_mismatch: "warn gid choice", ["RoCE v1", "enable RoCE v2"];
+        gid_holes: "warn gid-table", ["index 0 is empty", "uses index 7"];
+        roce_version_mismatch: "warn gid-choice", ["RoCE v1", "enable RoCE v2"];
         first_port_down: "warn port", ["softverbs0:1 is DOWN", "softverbs1:1 is ACTIVE"];
         mtu_mismatch: "warn mtu", ["has 1024", "at both ends"];
         pkey_not_first: "warn pkey", ["0x8001 at index 1"];
@@ -143,7 +143,7 @@ fn overrides_that_cannot_work_are_named() {
     );
 
     let found = machine(builtin("gid-holes"), "a", Context::builder().gid_index(0));
-    let expected = "warn gid table, fail gid choice, fail loopback";
+    let expected = "warn gid-table, fail gid-choice, fail loopback";
     assert_finds(&found.checks, found.usable, expected, &["set it to 7"]);
 
     let settings = Context::builder().device("softverbs0");

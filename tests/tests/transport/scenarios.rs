@@ -194,7 +194,7 @@ fn pkey_not_first() {
 
 #[test]
 fn infiniband() {
-    assert_eq!(uses_rdma(builtin("infiniband"))[0].protocol, "IB");
+    assert_eq!(uses_rdma(builtin("infiniband"))[0].protocol, "InfiniBand");
 }
 
 #[test]

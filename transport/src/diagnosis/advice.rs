@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::Check;
-use super::port::{index_options, place, version};
-use crate::verbs::{Side, Survey, mismatch};
+use super::port::{index_options, place};
+use crate::verbs::{PortGid, Side, Survey, mismatch};
 
 type Sides<'a> = [Side<'a>; 2];
 /// A pair, and why it failed if it did.
@@ -108,7 +108,7 @@ fn gids(tried: &[Tried<'_>], best: &Sides<'_>) -> Option<Check> {
 }
 
 fn versions(best: &Sides<'_>) -> Option<Check> {
-    let [a, b] = best.map(|side| BTreeSet::from_iter(side.port.gids.iter().map(version)));
+    let [a, b] = best.map(|side| BTreeSet::from_iter(side.port.gids.iter().map(PortGid::protocol)));
     let (lacking, has) = match a.len() < b.len() {
         _ if a == b => return None,
         true => (&best[0], a),
@@ -123,7 +123,7 @@ fn versions(best: &Sides<'_>) -> Option<Check> {
         ),
         format!(
             "use {} at both ends: {}",
-            version(best[0].gid),
+            best[0].gid.protocol(),
             indexes(best)
         ),
     ))

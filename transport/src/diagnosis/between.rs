@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::parley::Parley;
-use super::{Check, Machine, Verdict, advice, machine, port, transfer};
+use super::{Check, Machine, Verdict, advice, machine, transfer};
 use crate::group::demanding;
 use crate::group::note::{SHORT, hear, tell};
 use crate::handshake::{Level, Negotiation};
@@ -148,7 +148,7 @@ async fn try_each(
     let checks = advice::on(surveys, &tried, untried);
     let trial = |(sides, error): ([Side<'_>; 2], _)| Trial {
         ends: sides.map(|side| side.describe()),
-        protocol: port::version(sides[0].gid),
+        protocol: sides[0].gid.protocol(),
         error,
     };
     Ok((tried.into_iter().map(trial).collect(), checks))

@@ -91,7 +91,7 @@ async fn examine_device(context: &Context, name: &str, checks: &mut Vec<Check>) 
             return false;
         }
     };
-    checks.push(Check::pass("device node", format!("{name} opens")));
+    checks.push(Check::pass("device-node", format!("{name} opens")));
     checks.push(limits(name, &nic.attr));
 
     let mut usable = false;
@@ -114,7 +114,7 @@ fn refused(refusal: Refusal) -> Check {
         Refusal::RuledOut(_) => {
             Check::fail("override", refusal, format!("unset {DEVICE} to use it"))
         }
-        Refusal::Unopened(_) => Check::explained("device node", refusal),
+        Refusal::Unopened(_) => Check::explained("device-node", refusal),
         Refusal::Call(_) => Check::explained("endpoint", refusal),
         Refusal::Port(_) => Check::explained("port", refusal),
     }

@@ -11,14 +11,6 @@ pub(super) fn index_options(index: u8) -> String {
     format!("perftest's -x {index}, NCCL_IB_GID_INDEX={index}")
 }
 
-pub(super) fn version(gid: &PortGid) -> &'static str {
-    match GidType::from_raw(gid.kind) {
-        Some(GidType::RoceV1) => "RoCE v1",
-        Some(GidType::RoceV2) => "RoCE v2",
-        _ => "InfiniBand",
-    }
-}
-
 pub(super) fn place(port: &Port) -> String {
     format!("{}:{}", port.device, port.number)
 }
@@ -42,7 +34,7 @@ pub(super) fn checks(device: &dyn Device, port: &Port, forced: Option<u8>) -> Ve
 }
 
 fn describe(gid: &PortGid) -> String {
-    format!("{} ({}, {})", gid.index, gid.ip, version(gid))
+    format!("{} ({}, {})", gid.index, gid.ip, gid.protocol())
 }
 
 fn gid_table(port: &Port) -> Check {
@@ -51,11 +43,11 @@ fn gid_table(port: &Port) -> Check {
     let entries: Vec<_> = gids.iter().map(|gid| describe(gid)).collect();
     let detail = format!("{} has {}", place(port), entries.join(", "));
     if gids[0].index == 0 {
-        return Check::pass("gid table", detail);
+        return Check::pass("gid-table", detail);
     }
     let best = best(port).index;
     Check::warn(
-        "gid table",
+        "gid-table",
         format!("{detail}; index 0 is empty"),
         format!(
             "give programs that assume it index {best} ({})",
@@ -76,7 +68,7 @@ fn best(port: &Port) -> &PortGid {
 /// Why packets from this entry stay on their own subnet, if they do.
 fn confinement(gid: &PortGid) -> Option<&'static str> {
     if gid.kind == GidType::RoceV1.raw() {
-        return Some("RoCE v1");
+        return Some(gid.protocol());
     }
     Gid::from(gid.ip).is_link_local().then_some("link-local")
 }
@@ -90,7 +82,7 @@ fn gid_choice(port: &Port, forced: Option<u8>) -> Check {
             Some(gid) => gid,
             None => {
                 let detail = format!("{GID_INDEX} is {index}, which is empty on {place}");
-                return Check::fail("gid choice", detail, unset);
+                return Check::fail("gid-choice", detail, unset);
             }
         },
     };
@@ -101,14 +93,14 @@ fn gid_choice(port: &Port, forced: Option<u8>) -> Check {
         let note = first.and_then(confinement).map(|why| {
             format!("; index 0, the default of many programs, is {why} and crosses no router")
         });
-        return Check::pass("gid choice", detail + &note.unwrap_or_default());
+        return Check::pass("gid-choice", detail + &note.unwrap_or_default());
     };
     let remedy = match confinement(best) {
         None => unset,
         Some(_) => "give its interface a routable IP address, and enable RoCE v2".to_owned(),
     };
     let detail = format!("{detail}, which is {why} and so crosses no router");
-    Check::warn("gid choice", detail, remedy)
+    Check::warn("gid-choice", detail, remedy)
 }
 
 pub(super) fn is_full_member(port: &Port) -> bool {

@@ -48,7 +48,7 @@ pub(crate) async fn connect(
     let info = LaneInfo {
         local: ours.describe(),
         remote: theirs.describe(),
-        protocol: ours.protocol(),
+        protocol: ours.gid.protocol(),
         mtu: mtu.bytes(),
         pkey: ours.pkey.1 & !FULL_MEMBER,
     };

@@ -227,7 +227,7 @@ fn misdirected(good: [Side<'_>; 2]) -> Error {
             side.survey.host,
             side.gid.index,
             side.gid.ip,
-            side.protocol(),
+            side.gid.protocol(),
             side.port.device,
         ))
     };

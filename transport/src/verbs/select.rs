@@ -1,7 +1,7 @@
 //! Which ports, GIDs and partition to try between two hosts, and in what order.
 
 use serde::{Deserialize, Serialize};
-use softverbs_device::{GidType, Subnet};
+use softverbs_device::Subnet;
 
 use super::survey::{Port, PortGid, Survey};
 use crate::{Error, LaneEnd, Result};
@@ -43,10 +43,6 @@ impl Side<'_> {
     /// Whether the user leaves this GID to be chosen, or forces this very one.
     pub(crate) fn is_allowed(&self) -> bool {
         (self.survey.gid_index).is_none_or(|forced| forced == self.gid.index)
-    }
-
-    pub(crate) fn protocol(&self) -> &'static str {
-        GidType::from_raw(self.gid.kind).map_or("unknown", GidType::name)
     }
 }
 

@@ -197,6 +197,15 @@ impl PortGid {
         }
     }
 
+    pub(crate) fn protocol(&self) -> &'static str {
+        match GidType::from_raw(self.kind) {
+            Some(GidType::InfiniBand) => "InfiniBand",
+            Some(GidType::RoceV1) => "RoCE v1",
+            Some(GidType::RoceV2) => "RoCE v2",
+            _ => "unknown",
+        }
+    }
+
     /// How likely it is to reach another host: less is better.
     pub(crate) fn class(&self) -> u8 {
         let link_local = device::Gid::from(self.ip).is_link_local();
