@@ -8,17 +8,14 @@ pub struct DeviceInfo {
     pub name: String,
     /// Its node GUID.
     pub guid: u64,
-    /// Its sysfs path below `/sys/devices`, which tells how near it is to a GPU.
-    pub pci_path: Option<String>,
 }
 
 impl DeviceInfo {
-    /// A device with no known place on the PCI bus.
+    /// A device of this name and GUID.
     pub fn new(name: impl Into<String>, guid: u64) -> Self {
         Self {
             name: name.into(),
             guid,
-            pci_path: None,
         }
     }
 }

@@ -155,7 +155,9 @@ pub trait Device: Debug + Send + Sync {
     fn query_qp(&self, qp: Qp) -> Result<QpAttr>;
 
     /// Why a queue pair failed, in one sentence. Hardware does not know, and gives `None`.
-    fn explain(&self, qp: Qp) -> Option<String>;
+    fn explain(&self, _qp: Qp) -> Option<String> {
+        None
+    }
 
     /// Destroys a queue pair. Once this succeeds, its work no longer touches memory.
     fn destroy_qp(&self, qp: Qp) -> Result<()>;

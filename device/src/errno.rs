@@ -13,6 +13,7 @@ macro_rules! errnos {
             $($(#[$meta])* pub const $name: Self = Self(libc::$name);)+
 
             /// Each known number with its name.
+            #[doc(hidden)]
             pub const NAMED: &'static [(&'static str, Self)] =
                 &[$($(#[$meta])* (stringify!($name), Self::$name)),+];
         }

@@ -11,7 +11,7 @@ use serde::Serialize;
 #[non_exhaustive]
 pub struct Peer {
     /// The name of its host.
-    pub hostname: String,
+    pub host: String,
     /// Its process id there.
     pub process: u32,
     /// The address of its socket.
@@ -22,7 +22,7 @@ pub struct Peer {
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "host {} ({})", self.hostname, self.address)
+        write!(f, "host {} ({})", self.host, self.address)
     }
 }
 

@@ -14,6 +14,7 @@ pub enum Error {
     NoDriver(String),
     /// The driver works, but has no GPU of that number.
     #[error("there is no GPU {ordinal}: this process sees {count}; check CUDA_VISIBLE_DEVICES")]
+    #[non_exhaustive]
     NoSuchGpu {
         /// The number asked for.
         ordinal: u32,

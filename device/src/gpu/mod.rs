@@ -34,6 +34,7 @@ pub struct Info {
 
 impl Info {
     /// The one of this number among a host's GPUs.
+    #[doc(hidden)]
     pub fn pick(gpus: Vec<Self>, ordinal: u32) -> Result<Self> {
         let count = gpus.len() as u32;
         let found = gpus.into_iter().find(|gpu| gpu.ordinal == ordinal);
@@ -137,6 +138,7 @@ pub trait Gpu: Debug + Send + Sync {
 }
 
 /// The host's page size, to which a dma-buf is aligned.
+#[doc(hidden)]
 pub fn page_size() -> usize {
     rustix::param::page_size()
 }

@@ -175,10 +175,6 @@ impl Device for Ibverbs {
         self.qp_attr(qp)
     }
 
-    fn explain(&self, _: Qp) -> Option<String> {
-        None
-    }
-
     fn destroy_qp(&self, qp: Qp) -> Result<()> {
         // SAFETY: the table gives up each object once.
         self.destroy("ibv_destroy_qp", &self.qps, qp.0, |qp| unsafe {

@@ -90,10 +90,6 @@ impl Listed<'_> {
     fn info(&self) -> DeviceInfo {
         // SAFETY: the list keeps the device alive.
         let guid = unsafe { (self.library.ibv_get_device_guid)(self.pointer) };
-        let bus_address = self.sysfs().join("device").canonicalize().ok();
-        DeviceInfo {
-            pci_path: bus_address.and_then(|path| path.into_os_string().into_string().ok()),
-            ..DeviceInfo::new(self.name(), u64::from_be(guid))
-        }
+        DeviceInfo::new(self.name(), u64::from_be(guid))
     }
 }

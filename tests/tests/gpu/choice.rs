@@ -252,7 +252,8 @@ fn a_host_with_no_gpu_gets_a_typed_error_and_can_still_receive_from_one() {
             ours.gpu(1),
             Err(Error::Gpu(gpu::Error::NoSuchGpu {
                 ordinal: 1,
-                count: 1
+                count: 1,
+                ..
             }))
         ));
         let listener = theirs.listen("b:0").await.unwrap();

@@ -183,7 +183,7 @@ fn a_frame_past_a_limit_ends_that_pipe() {
         simulate(builtin("two-hosts"), async |world| {
             let server = Server::new(world, Limits::default()).await;
             let (mut stream, pipe) = server.impostor(world).await;
-            assert_eq!(pipe.peer().hostname, "x\u{fffd}");
+            assert_eq!(pipe.peer().host, "x\u{fffd}");
             let _ = stream.write_all(&bytes).await;
             sleep(10 * MS).await;
             let error = pipe.send(numbered(0, 1)).await.unwrap_err();

@@ -95,7 +95,7 @@ impl Launch {
     }
 
     /// [`Launch::from_environment`] with variables of the caller's.
-    pub fn from_variables(variables: impl Fn(&str) -> Option<String>) -> Result<Self> {
+    pub(super) fn from_variables(variables: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let variables = Variables(&variables);
         let launcher = LAUNCHERS.iter().find(|it| variables.get(it.sign).is_some());
         let launcher = launcher.ok_or_else(|| {

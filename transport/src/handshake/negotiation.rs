@@ -203,7 +203,7 @@ impl Negotiation {
     }
 
     fn reported(&self, cause: &Cause) -> Error {
-        cause.reported_by(format!("host {}", self.peer().hostname))
+        cause.reported_by(format!("host {}", self.peer().host))
     }
 
     /// Skips what is left of the peer's attempt.

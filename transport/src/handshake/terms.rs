@@ -133,7 +133,7 @@ impl Terms {
             context: context.clone(),
             local: connection.local,
             peer: Peer {
-                hostname: printable(&theirs.hostname),
+                host: printable(&theirs.hostname),
                 process: theirs.process,
                 address: connection.peer,
                 same_machine,

@@ -123,7 +123,7 @@ impl Session {
             return Ok(());
         }
         self.counters.failovers += 1;
-        let failed = format!("{} to host {}", self.path, self.terms.peer.hostname);
+        let failed = format!("{} to host {}", self.path, self.terms.peer.host);
         let remedy = match &self.ways.route {
             Some(route) => {
                 self.path = route.path.clone();
