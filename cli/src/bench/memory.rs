@@ -1,4 +1,4 @@
-//! The memory that tensors are in. Nothing else in `bench` knows one kind from another.
+//! The memory that tensors are in.
 
 use std::sync::OnceLock;
 

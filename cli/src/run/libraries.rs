@@ -43,7 +43,10 @@ impl Libraries {
     /// Finds or writes them, in the first place that will do.
     pub(super) fn unpack() -> miette::Result<Self> {
         if FILES.is_empty() {
-            return Err(miette!("`softverbs run` works only on Linux"));
+            return Err(miette!(
+                help = "build it for Linux, with `cargo build` or `cargo install`",
+                "this build of softverbs carries no drop-in libraries"
+            ));
         }
         let places = [env::temp_dir(), "/tmp".into()].into_iter();
         let places = places.chain(env::home_dir().map(|home| home.join(".cache")));
