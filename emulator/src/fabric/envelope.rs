@@ -1,10 +1,13 @@
 //! What goes before each packet between a fabric's processes: its fictional addresses.
 
+use std::ops::{Deref, DerefMut};
+
 use softverbs_device::{Gid, GidType};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::offload::MOST_BYTES;
 use crate::link::{Hop, Slot};
-use crate::wire::Network;
+use crate::wire::{BTH, Network};
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C, packed)]
@@ -114,5 +117,34 @@ impl Envelope {
             sender,
             receiver,
         })
+    }
+}
+
+/// Room for a datagram, placed so that the payloads of a long message start on cache lines.
+pub(super) struct DatagramBuffer {
+    bytes: Box<[u8]>,
+    start: usize,
+}
+
+impl DatagramBuffer {
+    pub(super) fn new() -> Self {
+        const LINE: usize = 64;
+        let bytes = vec![0; MOST_BYTES + LINE].into_boxed_slice();
+        let start = bytes[ENVELOPE + BTH..].as_ptr().addr().wrapping_neg() % LINE;
+        Self { bytes, start }
+    }
+}
+
+impl Deref for DatagramBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[self.start..]
+    }
+}
+
+impl DerefMut for DatagramBuffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[self.start..]
     }
 }

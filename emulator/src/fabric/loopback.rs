@@ -13,7 +13,7 @@ use socket2::SockRef;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Member;
-use super::envelope::{ENVELOPE, Envelope};
+use super::envelope::{DatagramBuffer, ENVELOPE, Envelope};
 use super::letterbox::{Letter, Posted};
 use super::linger::Linger;
 use super::offload::{self, MOST_BYTES, MOST_SEGMENTS};
@@ -48,7 +48,7 @@ const STUCK_AFTER: Time = 1000 * MILLISECOND;
 
 /// Packets for one process, evenly spaced, as segmentation offload needs them.
 struct Batch {
-    bytes: Box<[u8]>,
+    bytes: DatagramBuffer,
     receiver: Slot,
     stride: usize,
     count: usize,
@@ -85,7 +85,7 @@ pub(super) struct Loopback {
     ports: PortId,
     has_offload: bool,
     batch: Batch,
-    inbox: Box<[u8]>,
+    inbox: DatagramBuffer,
     stalls: FxHashMap<Slot, Stall>,
     read_at: Time,
     /// Until when a datagram that was charged, but was not there yet, may turn up.
@@ -156,7 +156,6 @@ impl Loopback {
             .process()
             .udp_port
             .store(socket.local_addr()?.port(), Release);
-        let buffer = || vec![0; 1 << 16].into_boxed_slice();
         Ok(Self {
             socket: Arc::new(socket),
             secret: member.board.secret.load(Relaxed),
@@ -164,14 +163,14 @@ impl Loopback {
             ports,
             has_offload,
             batch: Batch {
-                bytes: buffer(),
+                bytes: DatagramBuffer::new(),
                 receiver: 0,
                 stride: 0,
                 count: 0,
                 end: 0,
                 ends_in_ack: false,
             },
-            inbox: buffer(),
+            inbox: DatagramBuffer::new(),
             stalls: FxHashMap::default(),
             read_at: 0,
             expected_until: 0,

@@ -22,11 +22,15 @@ const NAP: Time = MILLISECOND;
 /// A program that polled this recently is taken to be polling still.
 const POLLING_GAP: Time = 50 * MICROSECOND;
 
+/// A program that polled this recently is in a tight loop of polls.
+const TIGHT_GAP: Time = 10 * MICROSECOND;
+
 /// A program that polls between its looks at memory is not fast enough for a peer's WRITEs. When
 /// the thread is first to one, it watches the socket for this many more wake-ups, polls or not.
 const EAGER_TURNS: u32 = 6;
 
-/// A program whose own polls have taken this many of them since the last turn needs no such help.
+/// A program whose own polls have taken this many of them since the last turn, or were about to,
+/// needs no such help.
 const PACKETS_OF_A_POLLER: u64 = 8;
 
 /// How far the thread trusts the program's polls with a peer's one-sided operations.
@@ -37,9 +41,11 @@ struct Eagerness {
 }
 
 impl Eagerness {
-    /// Takes the engine's count of one-sided packets before and after a turn.
-    fn update(&mut self, before: u64, after: u64) {
-        self.turns = if before - self.packets_seen >= PACKETS_OF_A_POLLER {
+    /// Takes the engine's count of one-sided packets before and after a turn, and whether the turn
+    /// cut into the program's polling.
+    fn update(&mut self, before: u64, after: u64, has_cut_in: bool) {
+        let left_to_polls = if has_cut_in { after } else { before };
+        self.turns = if left_to_polls - self.packets_seen >= PACKETS_OF_A_POLLER {
             0
         } else if after > before {
             EAGER_TURNS
@@ -109,8 +115,12 @@ impl Progress {
         self.trusts_polls.store(false, Relaxed);
     }
 
+    fn since_last_poll(&self, now: Time) -> Time {
+        now.saturating_sub(self.last_poll.load(Relaxed))
+    }
+
     fn program_is_polling(&self, now: Time) -> bool {
-        now.saturating_sub(self.last_poll.load(Relaxed)) < POLLING_GAP
+        self.since_last_poll(now) < POLLING_GAP
     }
 
     /// Drives the node once. Gives the time to sleep until, and whether to watch the socket.
@@ -120,10 +130,11 @@ impl Progress {
         self.mark_awake();
         letterbox.close();
         let one_sided = state.engine.nic.one_sided_packets;
+        let has_cut_in = self.since_last_poll(state.engine.nic.now) < TIGHT_GAP;
         state.drive();
         state.transmit();
         let nic = &state.engine.nic;
-        eagerness.update(one_sided, nic.one_sided_packets);
+        eagerness.update(one_sided, nic.one_sided_packets, has_cut_in);
         let mut until = state.deadline();
         if nic.armed_queues == 0 && self.program_is_polling(nic.now) {
             self.trusts_polls.store(true, Relaxed);

@@ -21,6 +21,7 @@ mod access;
 mod access;
 mod mapped;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use mapped::{Mapped, Text};
@@ -104,25 +105,37 @@ impl Lent {
 
     /// Faults every page in, as pinning would.
     pub(crate) fn populate(self, writable: bool) -> Result<(), Unmapped> {
-        let (first, size) = self.pages();
-        if size == 0 || access::populate(first, size, writable) {
-            return Ok(());
-        }
+        /// Up to this many pages, one system call costs less than three.
+        const FEW: u64 = 32;
+        let ((first, size), page) = (self.pages(), rustix::param::page_size() as u64);
+        let touch = |start| {
+            let word = Self {
+                start,
+                length: 8,
+                ..self
+            };
+            match writable {
+                true => word.compare_swap(0, 0).map(drop),
+                false => word.read(&mut [0; 8]),
+            }
+        };
+        let by_hand = |pages: Range<u64>| pages.step_by(page as usize).try_for_each(touch);
         // The kernel may only be too old to do it for us.
-        (0..size)
-            .step_by(rustix::param::page_size())
-            .try_for_each(|offset| {
-                let word = Self {
-                    start: first + offset,
-                    length: 8,
-                    ..self
-                };
-                if writable {
-                    word.compare_swap(0, 0).map(drop)
-                } else {
-                    word.read(&mut [0; 8])
-                }
-            })
+        let by_kernel = |pages: Range<u64>| {
+            match access::populate(pages.start, pages.end - pages.start, writable) {
+                true => Ok(()),
+                false => by_hand(pages),
+            }
+        };
+        let end = first + size;
+        if size <= FEW * page || !access::is_resident(first + size / 2 / page * page) {
+            return by_kernel(first..end);
+        }
+        // Pages that are there already are much quicker to touch than to have looked up. The outer
+        // two are not, since valgrind would see us stray outside the region.
+        by_kernel(first..first + page)?;
+        by_hand(first + page..end - page)?;
+        by_kernel(end - page..end)
     }
 
     pub(crate) fn read(self, into: &mut [u8]) -> Result<(), Unmapped> {

@@ -10,6 +10,10 @@ pub(super) fn populate(_start: u64, _size: u64, _writable: bool) -> bool {
     true
 }
 
+pub(super) fn is_resident(_page: u64) -> bool {
+    false
+}
+
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), Unmapped> {
     // SAFETY: the caller vouches for both ranges.
     unsafe { to.copy_from(from, length) };

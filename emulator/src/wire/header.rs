@@ -5,7 +5,8 @@ use softverbs_device::{QpType, Remote};
 
 use super::{Class, MASK_24, Opcode, icrc};
 
-const BTH: usize = 12;
+/// The length of the base transport header.
+pub(crate) const BTH: usize = 12;
 
 /// Every transport header's fields. The opcode says which of them are on the wire.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,43 +1,56 @@
 //! The invariant CRC: CRC-32 over a packet and its network headers, with ones in place of the
 //! fields that a router may change (IBA A17.3.3).
 
+use std::cell::RefCell;
 use std::sync::LazyLock;
 
 use crc32fast::Hasher;
 
-use super::Network;
+use super::{BTH, Network};
 
 pub(crate) const LENGTH: usize = 4;
 
 /// The shortest packet: a base transport header and the ICRC.
 pub(crate) const SHORTEST: usize = 16;
 
-/// Having hashed the eight bytes that stand for InfiniBand's local route header.
-static START: LazyLock<Hasher> = LazyLock::new(|| {
-    let mut hasher = Hasher::new();
-    hasher.update(&[0xff; 8]);
-    hasher
-});
+thread_local! {
+    /// The packets of a long message all have the same network headers.
+    static LAST_FRONT: RefCell<Option<(Network, usize, Hasher)>> = const { RefCell::new(None) };
+}
 
-pub(crate) fn compute(network: &Network, packet: &[u8]) -> u32 {
+/// Hashes what comes before a packet of `length` bytes.
+fn front(network: &Network, length: usize) -> Hasher {
     let masked = Network {
         hop_limit: !0,
         traffic_class: !0,
         flow_label: !0,
         ..*network
     };
-    let mut front = masked.unchecked(packet.len());
+    let mut headers = masked.unchecked(length);
     if network.is_ipv4() {
-        front[10..12].fill(0xff);
+        headers[10..12].fill(0xff);
     }
-    let transport = front.len();
-    front[transport - 2..].fill(0xff);
-    front.extend_from_slice(&packet[..12]);
-    front[transport + 4] = 0xff;
+    let end = headers.len();
+    headers[end - 2..].fill(0xff);
+    let mut hasher = Hasher::new();
+    // These stand for InfiniBand's local route header.
+    hasher.update(&[0xff; 8]);
+    hasher.update(&headers);
+    hasher
+}
 
-    let mut hasher = START.clone();
-    hasher.update(&front);
-    hasher.update(&packet[12..packet.len() - LENGTH]);
+pub(crate) fn compute(network: &Network, packet: &[u8]) -> u32 {
+    let length = packet.len();
+    let mut hasher = LAST_FRONT.with_borrow_mut(|last| {
+        last.take_if(|(known, known_length, _)| (&*known, *known_length) != (network, length));
+        let fresh = || (*network, length, front(network, length));
+        last.get_or_insert_with(fresh).2.clone()
+    });
+    let mut transport = [0; BTH];
+    transport.copy_from_slice(&packet[..BTH]);
+    transport[4] = 0xff;
+    hasher.update(&transport);
+    hasher.update(&packet[BTH..length - LENGTH]);
     hasher.finalize()
 }
 

@@ -8,7 +8,7 @@ mod opcode;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use header::{Header, Nak, Packet, Syndrome};
+pub(crate) use header::{BTH, Header, Nak, Packet, Syndrome};
 pub(crate) use network::{Network, ROCE_PORT};
 pub(crate) use opcode::{Class, Opcode, Position};
 

@@ -70,6 +70,11 @@ impl Channel for Cma {
         negotiation: &'a Negotiation,
     ) -> BoxFuture<'a, Result<Arc<dyn Carrier>>> {
         Box::pin(async move {
+            let transport = negotiation.findings.lock().transport.clone();
+            if transport.as_deref() == Some(SHM) && !negotiation.terms.channels.demanded {
+                let reason = "the ring of shm is quicker, since both ends copy at once";
+                return Err(Error::Declined(reason.into()));
+            }
             // The kernel names the peer, so that it cannot have us read some other process.
             let credentials = local::meet(negotiation).await?.peer_cred();
             let credentials = credentials.map_err(|error| Error::io("identify the peer", error))?;
