@@ -20,8 +20,10 @@ use crate::wire::{Class, Header, MASK_24, MULTICAST_QP, Opcode, Position, packet
 /// Go-back-N sends a whole window again for each loss, so the window shrinks on a lossy path.
 pub(super) const WINDOW: Range<u32> = 32..512;
 
-/// An ACK is asked for this often inside a long message, to keep the window moving.
-const ACK_INTERVAL: u64 = 16;
+/// Inside a long message an ACK is asked for this often, to keep a `window` moving.
+fn ack_interval(window: u32) -> u64 {
+    (window.next_power_of_two() / 4).max(16).into()
+}
 
 pub(super) struct Requester {
     /// How many works at the front of the queue have begun.
@@ -278,8 +280,8 @@ impl QueuePair {
             psn + 1
         };
         let fills_window = end - requester.acked >= u64::from(requester.window);
-        header.ack_request =
-            reliable && (end == work.psns.end || fills_window || end % ACK_INTERVAL == 0);
+        let is_milestone = end & (ack_interval(requester.window) - 1) == 0;
+        header.ack_request = reliable && (end == work.psns.end || fills_window || is_milestone);
         let path = match (&mut work.destination, &mut self.path) {
             (Some(destination), _) => destination.address(&mut header, self.number),
             (None, Some(path)) => path,

@@ -13,7 +13,7 @@ use super::Unmapped;
 
 /// No routine's code is longer than this, and each is padded by as much, so that no other
 /// function starts within this distance of its start.
-const ROUTINE_BYTES: usize = 128;
+const ROUTINE_BYTES: usize = 256;
 
 macro_rules! routine {
     (fn $name:ident($($argument:ident: $kind:ty),*) x86_64 $x86:literal aarch64 $arm:literal) => {
@@ -28,8 +28,25 @@ macro_rules! routine {
 }
 
 routine! {
-    fn try_copy(to: *mut u8, from: *const u8, length: usize)
+    fn try_copy(to: *mut u8, from: *const u8, length: usize, has_avx: bool)
     x86_64 "
+        test cl, cl
+        jz 2f
+        jmp 7f
+    6:  vmovups ymm0, [rsi]
+        vmovups ymm1, [rsi + 32]
+        vmovups ymm2, [rsi + 64]
+        vmovups ymm3, [rsi + 96]
+        vmovups [rdi], ymm0
+        vmovups [rdi + 32], ymm1
+        vmovups [rdi + 64], ymm2
+        vmovups [rdi + 96], ymm3
+        add rsi, 128
+        add rdi, 128
+        sub rdx, 128
+    7:  cmp rdx, 128
+        jae 6b
+        vzeroupper
     2:  cmp rdx, 64
         jb 3f
         movups xmm0, [rsi]
@@ -190,8 +207,12 @@ pub(super) fn is_resident(page: u64) -> bool {
 }
 
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), Unmapped> {
+    #[cfg(target_arch = "x86_64")]
+    let has_avx = is_x86_feature_detected!("avx");
+    #[cfg(not(target_arch = "x86_64"))]
+    let has_avx = false;
     // SAFETY: the caller may touch whatever is mapped in both ranges.
-    unsafe { try_copy(to, from, length) }
+    unsafe { try_copy(to, from, length, has_avx) }
         .then_some(())
         .ok_or(Unmapped)
 }
