@@ -80,6 +80,8 @@ pub(crate) struct Nic {
     pub armed_queues: usize,
     /// Counts the packets of operations that the program is not told about.
     pub one_sided_packets: u64,
+    /// The last packet carried out did not end its message.
+    pub is_mid_message: bool,
     /// Counts the writes and completions from which the program could learn of a peer's progress.
     arrivals: u64,
     /// How many requests the program has posted to send queues.
@@ -120,6 +122,7 @@ impl Engine {
             management: Vec::new(),
             armed_queues: 0,
             one_sided_packets: 0,
+            is_mid_message: false,
             arrivals: 0,
             sends_posted: 0,
             member,

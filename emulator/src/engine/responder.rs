@@ -266,6 +266,7 @@ impl QueuePair {
         let is_own = nic.process_of(self.attr.dest_qp_num) == nic.member.slot;
         nic.arrivals += u64::from(class != Class::Send && !is_own);
         nic.one_sided_packets += u64::from(class != Class::Send && !header.opcode.has_immediate());
+        nic.is_mid_message = !header.opcode.position().ends();
         let responder = &mut self.responder;
         responder.expected = psn_add(responder.expected, psns);
         responder.msn = psn_add(responder.msn, header.opcode.position().ends().into());

@@ -4,21 +4,18 @@
 //! memory. If the ACK is shown only together with the answer, that poll takes both, and no thread
 //! has to be woken on a busy core.
 
+use super::backoff::Backoff;
 use crate::time::{MICROSECOND, Time};
 use crate::wire::{Class, Opcode, Position};
 
 const LONGEST: Time = 25 * MICROSECOND;
-
-/// After waits in vain, up to this many ACKs are shown at once before the next try.
-const MOST_SKIPPED: u32 = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Linger {
     /// A WRITE that tells the program nothing has come since the last ACK.
     has_seen_write: bool,
     until: Option<Time>,
-    to_skip: u32,
-    penalty: u32,
+    backoff: Backoff,
 }
 
 impl Linger {
@@ -32,23 +29,19 @@ impl Linger {
 
     /// Whether an ACK that nothing has followed yet is to wait.
     pub(super) fn holds(&mut self, now: Time) -> bool {
-        if !self.has_seen_write || self.to_skip > 0 {
-            return false;
+        if self.until.is_none() && self.has_seen_write && self.backoff.allows() {
+            self.until = Some(now + LONGEST);
         }
-        if now < *self.until.get_or_insert(now + LONGEST) {
-            return true;
+        if self.until.take_if(|until| now >= *until).is_some() {
+            self.backoff.record(false);
         }
-        self.until = None;
-        self.penalty = (2 * self.penalty).clamp(1, MOST_SKIPPED);
-        self.to_skip = self.penalty;
-        false
+        self.until.is_some()
     }
 
     pub(super) fn on_ack_shown(&mut self) {
         if self.until.take().is_some() {
-            self.penalty = 0;
+            self.backoff.record(true);
         }
-        self.to_skip = self.to_skip.saturating_sub(1);
         self.has_seen_write = false;
     }
 }
@@ -71,18 +64,5 @@ mod tests {
         linger.on_packet(&packet(Class::Write));
         assert!(linger.holds(0) && linger.holds(LONGEST - 1));
         assert!(!linger.holds(LONGEST));
-    }
-
-    #[test]
-    fn waits_in_vain_become_rare() {
-        let mut linger = Linger::default();
-        let waits = (0..10_000).filter(|_| {
-            linger.on_packet(&packet(Class::Write));
-            let waited = linger.holds(0);
-            assert!(!linger.holds(LONGEST));
-            linger.on_ack_shown();
-            waited
-        });
-        assert!((1..50).contains(&waits.count()));
     }
 }

@@ -224,9 +224,8 @@ impl Loopback {
             return false;
         };
         self.expected_until = 0;
-        let is_earlier = |it: &Letter| {
-            position_of(it.as_bytes()) <= position_of(&self.inbox[..length])
-        };
+        let is_earlier =
+            |it: &Letter| position_of(it.as_bytes()) <= position_of(&self.inbox[..length]);
         if let Some(letter) = process.letterbox.peek().filter(is_earlier) {
             self.deliver_letter(&letter, deliver);
         }

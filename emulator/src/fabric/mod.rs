@@ -1,5 +1,6 @@
 //! An emulated network among real processes.
 
+mod backoff;
 mod bare;
 mod board;
 mod envelope;
@@ -16,6 +17,7 @@ mod offload;
 mod progress;
 mod runtime;
 mod site;
+mod thread;
 
 use std::ffi::OsString;
 use std::io;
@@ -28,9 +30,9 @@ pub(crate) use board::{Board, Quota, slot_of};
 pub(crate) use launch::join_enclosing_run;
 pub(crate) use locks::Birth;
 pub(crate) use member::{Member, Roster};
-pub(crate) use progress::spawn_without_signals;
 pub(crate) use runtime::random;
 pub use runtime::runtime_dir;
+pub(crate) use thread::spawn_without_signals;
 
 use crate::link::Capture;
 use crate::memory::Mapped;

@@ -1,8 +1,8 @@
 //! The thread that drives a node while its program does not.
 //!
-//! It never spins. While the program polls, it naps and leaves the socket alone, since being woken
-//! for packets that the program takes anyway would cost a core.
-#![allow(unsafe_code, reason = "std cannot block signals or set a time slice")]
+//! It sleeps, but for a moment between the datagrams of one message. While the program polls, it
+//! naps and leaves the socket alone, since being woken for packets that the program takes anyway
+//! would cost a core.
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
@@ -10,14 +10,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use std::{io, mem, ptr, thread};
+use std::{io, mem};
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::backoff::Backoff;
+use super::thread::{shorten_time_slice, spawn_without_signals};
 use crate::node::Node;
 use crate::time::{MICROSECOND, MILLISECOND, NEVER, Time, monotonic};
 
 const NAP: Time = MILLISECOND;
+
+/// How far apart the datagrams of one message are, at most, if its sender has a core of its own.
+const BETWEEN_DATAGRAMS: Time = 30 * MICROSECOND;
 
 /// A program that polled this recently is taken to be polling still.
 const POLLING_GAP: Time = 50 * MICROSECOND;
@@ -54,6 +59,13 @@ impl Eagerness {
         };
         self.packets_seen = after;
     }
+}
+
+/// How the thread waits for its next turn.
+#[derive(Clone, Copy)]
+enum Rest {
+    Nap,
+    Watch { until: Time, is_mid_message: bool },
 }
 
 #[derive(Debug)]
@@ -97,9 +109,7 @@ impl Progress {
 
     /// Called with the node's lock held, as is the thread's planning of its sleep.
     pub(super) fn schedule(&self, deadline: Time, is_waiting: bool) {
-        if deadline < self.wakes_at.load(Relaxed)
-            || is_waiting && self.trusts_polls.load(Relaxed)
-        {
+        if deadline < self.wakes_at.load(Relaxed) || is_waiting && self.trusts_polls.load(Relaxed) {
             self.mark_awake();
             _ = self.bell.send(&[0]);
         }
@@ -123,8 +133,8 @@ impl Progress {
         self.since_last_poll(now) < POLLING_GAP
     }
 
-    /// Drives the node once. Gives the time to sleep until, and whether to watch the socket.
-    fn turn(&self, node: &Node, eagerness: &mut Eagerness) -> Option<(Time, bool)> {
+    /// Drives the node once.
+    fn turn(&self, node: &Node, eagerness: &mut Eagerness) -> Option<Rest> {
         let mut state = node.enter()?;
         let letterbox = &node.member.process().letterbox;
         self.mark_awake();
@@ -133,6 +143,7 @@ impl Progress {
         let has_cut_in = self.since_last_poll(state.engine.nic.now) < TIGHT_GAP;
         state.drive();
         state.transmit();
+        let is_mid_message = mem::take(&mut state.engine.nic.is_mid_message);
         let nic = &state.engine.nic;
         eagerness.update(one_sided, nic.one_sided_packets, has_cut_in);
         let mut until = state.deadline();
@@ -140,12 +151,15 @@ impl Progress {
             self.trusts_polls.store(true, Relaxed);
             letterbox.open();
             if eagerness.turns == 0 {
-                return Some((nic.now + NAP, false));
+                return Some(Rest::Nap);
             }
             until = until.min(nic.now + NAP);
         }
         self.wakes_at.store(until, Relaxed);
-        Some((until, true))
+        Some(Rest::Watch {
+            until,
+            is_mid_message,
+        })
     }
 
     fn run(&self, node: &Weak<Node>, sockets: &[Arc<dyn AsFd + Send + Sync>]) {
@@ -155,30 +169,36 @@ impl Progress {
         let mut watched: Vec<_> = descriptors
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
-        let mut eagerness = Eagerness::default();
+        let (mut eagerness, mut spinning) = (Eagerness::default(), Backoff::default());
         shorten_time_slice();
         while !self.is_stopped.load(Relaxed) {
-            let now = monotonic();
             let naps = eagerness.turns == 0 && self.trusts_polls.load(Relaxed);
-            let plan = if naps && self.program_is_polling(now) {
-                Some((now + NAP, false))
+            let rest = if naps && self.program_is_polling(monotonic()) {
+                Some(Rest::Nap)
             } else {
                 node.upgrade()
                     .and_then(|node| self.turn(&node, &mut eagerness))
             };
-            let Some((until, watches_socket)) = plan else {
-                return;
+            let (watched, until, is_mid_message) = match rest {
+                None => return,
+                Some(Rest::Nap) => (&mut watched[..1], monotonic() + NAP, false),
+                Some(Rest::Watch {
+                    until,
+                    is_mid_message,
+                }) => (&mut watched[..], until, is_mid_message),
             };
-            let timeout = Duration::from_nanos(until.saturating_sub(monotonic()))
-                .try_into()
-                .ok();
-            let count = if watches_socket { watched.len() } else { 1 };
-            _ = poll(
-                &mut watched[..count],
-                timeout.filter(|_| until != NEVER).as_ref(),
-            );
+            let mut has_news = false;
+            if is_mid_message && until > monotonic() && spinning.allows() {
+                has_news = await_next_datagram(watched);
+                spinning.record(has_news);
+            }
+            if !has_news {
+                let timeout = Duration::from_nanos(until.saturating_sub(monotonic()));
+                let timeout = timeout.try_into().ok().filter(|_| until != NEVER);
+                _ = poll(watched, timeout.as_ref());
+            }
             // A program that closes every descriptor takes ours with them.
-            if watched[..count]
+            if watched
                 .iter()
                 .any(|fd| fd.revents().contains(PollFlags::NVAL))
             {
@@ -191,37 +211,14 @@ impl Progress {
     }
 }
 
-/// Linux lets a waking thread take a core from one with a longer slice, such as a program that
-/// spins on memory. The share of the processor stays the same, and before 6.12 nothing changes.
-fn shorten_time_slice() {
-    #[cfg(target_os = "linux")]
-    // SAFETY: all zeros is a valid `sched_attr`, and both calls get a live one with its size.
-    unsafe {
-        let mut attr: libc::sched_attr = mem::zeroed();
-        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size_of_val(&attr), 0) == 0 {
-            attr.sched_runtime = 100 * MICROSECOND;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
+/// Watches for the next datagram of a message, and says whether it came. Waking us for each one
+/// would take a fifth of the sender's time.
+fn await_next_datagram(watched: &mut [PollFd<'_>]) -> bool {
+    let end = monotonic() + BETWEEN_DATAGRAMS;
+    while monotonic() < end {
+        if poll(watched, Some(&Timespec::default())) != Ok(0) {
+            return true;
         }
     }
-}
-
-/// Starts a thread that the program's signals never land on. Faults stay unblocked, since the
-/// guarded copies rely on them.
-pub(crate) fn spawn_without_signals(
-    name: &str,
-    work: impl FnOnce() + Send + 'static,
-) -> io::Result<()> {
-    // SAFETY: all zeros is a valid `sigset_t`, and each call gets pointers to live ones.
-    let previous = unsafe {
-        let (mut blocked, mut previous) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut blocked);
-        libc::sigdelset(&mut blocked, libc::SIGSEGV);
-        libc::sigdelset(&mut blocked, libc::SIGBUS);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &blocked, &mut previous);
-        previous
-    };
-    let spawned = thread::Builder::new().name(name.to_owned()).spawn(work);
-    // SAFETY: `previous` is the mask that the call above filled in.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &previous, ptr::null_mut()) };
-    spawned.map(drop)
+    false
 }

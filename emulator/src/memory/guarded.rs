@@ -202,7 +202,8 @@ pub(super) fn populate(start: u64, size: u64, writable: bool) -> bool {
 pub(super) fn is_resident(page: u64) -> bool {
     let mut flags = 0;
     // SAFETY: one page takes one byte, and the kernel checks the address.
-    let failed = unsafe { libc::mincore(ptr::without_provenance_mut(page as usize), 1, &mut flags) };
+    let failed =
+        unsafe { libc::mincore(ptr::without_provenance_mut(page as usize), 1, &mut flags) };
     failed == 0 && flags & 1 == 1
 }
 

@@ -121,11 +121,13 @@ impl Lent {
         };
         let by_hand = |pages: Range<u64>| pages.step_by(page as usize).try_for_each(touch);
         // The kernel may only be too old to do it for us.
-        let by_kernel = |pages: Range<u64>| {
-            match access::populate(pages.start, pages.end - pages.start, writable) {
-                true => Ok(()),
-                false => by_hand(pages),
-            }
+        let by_kernel = |pages: Range<u64>| match access::populate(
+            pages.start,
+            pages.end - pages.start,
+            writable,
+        ) {
+            true => Ok(()),
+            false => by_hand(pages),
         };
         let end = first + size;
         if size <= FEW * page || !access::is_resident(first + size / 2 / page * page) {
