@@ -227,11 +227,7 @@ fn lossy() {
 #[test]
 fn two_processes_of_one_host_share_memory() {
     for printed in run("default", "a", &[]) {
-        assert_says(&printed, &["path shm", "done"]);
-        assert!(
-            printed.contains("shm + cma") || printed.contains("ptrace"),
-            "{printed}"
-        );
+        assert_says(&printed, &["path shm + basic", "done"]);
     }
 }
 

@@ -307,10 +307,33 @@ mod simulated {
 mod one_process {
     use super::*;
 
-    fn run(transport: &'static str, channel: &'static str) {
+    fn fabric() -> Fabric {
         let mut options = FabricOptions::default();
         (options.scenario, options.name) = (Some(Scenario::default()), Some(unique_name()));
-        let fabric = Fabric::open(options).unwrap();
+        Fabric::open(options).unwrap()
+    }
+
+    #[test]
+    fn shm_carries_tensors_itself_unless_the_user_says_otherwise() {
+        let fabric = fabric();
+        let apart = || Context::builder().exclude("in-process", "as if apart");
+        for (settings, path) in [
+            (apart(), "shm + basic"),
+            (apart().priority("cma", 201), "shm + cma"),
+            (apart().priority("rdma", 101), "shm + rdma"),
+            (apart().exclude("shm", "unwanted"), "ibv + cma"),
+        ] {
+            let host = fabric.host("a").unwrap();
+            in_real_time(async {
+                let contexts = [settings, apart()].map(|it| it.build(host.clone()).unwrap());
+                let pair = Pair::between(contexts, "127.0.0.1:0").await.unwrap();
+                assert_eq!(pair.a.path().to_string(), path);
+            });
+        }
+    }
+
+    fn run(transport: &'static str, channel: &'static str) {
+        let fabric = fabric();
         let host: Arc<dyn Host> = Arc::new(fabric.host("a").unwrap());
 
         let rig = Rig {

@@ -12,7 +12,7 @@ use tokio::task::yield_now;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{CMA, COPY_SLICE, Carrier, Channel, Exchange};
+use super::{CMA, CMA_PRIORITY, COPY_SLICE, Carrier, Channel, Exchange, defer_to_shm};
 use crate::buffer::Target;
 use crate::handshake::Negotiation;
 use crate::link::SHM;
@@ -70,11 +70,7 @@ impl Channel for Cma {
         negotiation: &'a Negotiation,
     ) -> BoxFuture<'a, Result<Arc<dyn Carrier>>> {
         Box::pin(async move {
-            let transport = negotiation.findings.lock().transport.clone();
-            if transport.as_deref() == Some(SHM) && !negotiation.terms.channels.demanded {
-                let reason = "the ring of shm is quicker, since both ends copy at once";
-                return Err(Error::Declined(reason.into()));
-            }
+            defer_to_shm(negotiation, CMA, CMA_PRIORITY)?;
             // The kernel names the peer, so that it cannot have us read some other process.
             let credentials = local::meet(negotiation).await?.peer_cred();
             let credentials = credentials.map_err(|error| Error::io("identify the peer", error))?;

@@ -19,12 +19,16 @@ use softverbs_device::BoxFuture;
 use crate::buffer::Target;
 use crate::builder::{Entries, Entry};
 use crate::handshake::Negotiation;
-use crate::{Location, Result, Tensor, verbs};
+use crate::link::SHM;
+use crate::{Error, Location, Result, Tensor, verbs};
 
 pub(crate) const IN_PROCESS: &str = "in-process";
 pub(crate) const CMA: &str = "cma";
 pub(crate) const RDMA: &str = "rdma";
 pub(crate) const BASIC: &str = "basic";
+
+const CMA_PRIORITY: i32 = 200;
+pub(crate) const RDMA_PRIORITY: i32 = 100;
 
 /// How many bytes a channel copies before it lets other tasks run.
 const COPY_SLICE: usize = 4 << 20;
@@ -38,10 +42,23 @@ pub(crate) fn built_in() -> Entries<dyn Channel> {
     let entry = |name: &str, priority, maker| (name.to_owned(), Entry { priority, maker });
     Entries::from([
         entry(IN_PROCESS, 300, Some(in_process)),
-        entry(CMA, 200, Some(Arc::new(cma))),
-        entry(RDMA, 100, Some(Arc::new(verbs::Rdma))),
+        entry(CMA, CMA_PRIORITY, Some(Arc::new(cma))),
+        entry(RDMA, RDMA_PRIORITY, Some(Arc::new(verbs::Rdma))),
         entry(BASIC, 0, None),
     ])
+}
+
+/// Declines beside `shm`, unless the user has demanded the channel or raised its `usual` priority.
+pub(crate) fn defer_to_shm(negotiation: &Negotiation, name: &str, usual: i32) -> Result<()> {
+    let channels = &negotiation.terms.channels;
+    let is_raised = (channels.allowed(name))
+        .is_some_and(|place| channels.candidates[place].priority > 2 * i64::from(usual));
+    let is_beside_shm = negotiation.findings.lock().transport.as_deref() == Some(SHM);
+    if is_beside_shm && !channels.demanded && !is_raised {
+        let reason = "shm is quicker, since both ends copy at once";
+        return Err(Error::Declined(reason.into()));
+    }
+    Ok(())
 }
 
 /// A way to move tensors, which makes a [`Carrier`] for each pipe.

@@ -54,6 +54,8 @@ impl Menu {
 #[derive(Debug)]
 pub(crate) struct Candidate {
     pub name: String,
+    /// The sum of the two ends'.
+    pub priority: i64,
     /// Why the settings rule it out.
     pub objection: Option<String>,
 }
@@ -78,6 +80,7 @@ impl Order {
         names.dedup();
         let candidate = |name: &str| Candidate {
             name: printable(name),
+            priority: priority(name),
             objection: (menus.iter()).find_map(|(menu, host)| menu.objection(name, host)),
         };
         Self {

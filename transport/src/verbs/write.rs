@@ -20,9 +20,9 @@ use super::memory::{Pinned, Registration};
 use super::nic::Nic;
 use super::{gpudirect, search};
 use crate::buffer::Target;
-use crate::channel::{Carrier, Channel, Exchange, RDMA};
+use crate::channel::{Carrier, Channel, Exchange, RDMA, RDMA_PRIORITY, defer_to_shm};
 use crate::handshake::Negotiation;
-use crate::link::{IBV, SHM};
+use crate::link::IBV;
 use crate::{Error, Result, Tensor};
 
 /// A tensor is not split below this just to use more lanes.
@@ -44,10 +44,7 @@ impl Channel for Rdma {
     ) -> BoxFuture<'a, Result<Arc<dyn Carrier>>> {
         Box::pin(async move {
             let transport = negotiation.findings.lock().transport.clone();
-            if transport.as_deref() == Some(SHM) && !negotiation.terms.channels.demanded {
-                let reason = "shared memory is quicker than a trip through the NIC";
-                return Err(Error::Declined(reason.into()));
-            }
+            defer_to_shm(negotiation, RDMA, RDMA_PRIORITY)?;
             let lanes = search::lanes(negotiation).await?;
             let memlock = &negotiation.context().nics().memlock;
             let theirs = negotiation.swap(&memlock.segment()).await?;
