@@ -19,6 +19,7 @@ impl<T: AsyncRead + AsyncWrite + Debug + Send + Sync + Unpin> Stream for T {}
 
 /// A stream and the addresses of its ends.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Connection {
     /// The bytes.
     pub stream: Box<dyn Stream>,
@@ -29,6 +30,15 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// A connection from `local` to `peer`.
+    pub fn new(stream: impl Stream + 'static, local: SocketAddr, peer: SocketAddr) -> Self {
+        Self {
+            stream: Box::new(stream),
+            local,
+            peer,
+        }
+    }
+
     pub(crate) fn tcp(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         Ok(Self {

@@ -17,7 +17,13 @@ use crate::{
 
 /// An open NIC, real or emulated. Each method is the verb of the same name, and its man page
 /// applies. Dropping the device destroys whatever it still holds.
-pub trait Device: Debug + Send + Sync {
+///
+/// # Safety
+///
+/// Safe code frees and reuses memory on a device's word. So an implementation may touch only memory
+/// that is registered, with the rights given, and none of it once it has reported that the work is
+/// over or the region deregistered.
+pub unsafe trait Device: Debug + Send + Sync {
     /// Its name, such as `mlx5_0`.
     fn name(&self) -> &str;
 

@@ -97,7 +97,8 @@ macro_rules! call {
     };
 }
 
-impl Gpu for Cuda {
+// SAFETY: the driver makes these promises, and its errors are passed on.
+unsafe impl Gpu for Cuda {
     fn info(&self) -> &Info {
         &self.info
     }

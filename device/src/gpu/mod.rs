@@ -64,8 +64,11 @@ pub type Callback = Box<dyn FnOnce(Result<()>) + Send>;
 ///
 /// Each `unsafe` method needs its streams, events and addresses to be live ones of this process's
 /// driver, besides what it says itself.
+///
+/// An implementation must give out only memory that it has allocated at the size asked for, and
+/// report work as over only once it is: safe code relies on both.
 #[allow(clippy::missing_safety_doc, reason = "the trait's own section says it")]
-pub trait Gpu: Debug + Send + Sync {
+pub unsafe trait Gpu: Debug + Send + Sync {
     /// What it is.
     fn info(&self) -> &Info;
 

@@ -7,7 +7,8 @@ use super::errors::object;
 use crate::abi::{IBV_SRQ_LIMIT, IBV_SRQ_MAX_WR, ibv_srq_attr};
 use crate::*;
 
-impl Device for Ibverbs {
+// SAFETY: libibverbs makes these promises, and its errors are passed on.
+unsafe impl Device for Ibverbs {
     fn name(&self) -> &str {
         &self.name
     }

@@ -200,7 +200,8 @@ impl fmt::Debug for EmulatedGpu {
     }
 }
 
-impl Gpu for EmulatedGpu {
+// SAFETY: its memory is mapped at the size asked for, and a stream reports work once it has run.
+unsafe impl Gpu for EmulatedGpu {
     fn info(&self) -> &Info {
         &self.info
     }

@@ -143,7 +143,8 @@ unsafe fn lend(span: Span) -> (Lent, u64) {
     (unsafe { Lent::new(span.addr, span.length) }, span.iova)
 }
 
-impl Device for EmulatedDevice {
+// SAFETY: the engine reaches memory only through keys, under the lock that every call takes.
+unsafe impl Device for EmulatedDevice {
     fn name(&self) -> &str {
         &self.name
     }

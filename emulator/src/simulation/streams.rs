@@ -278,23 +278,16 @@ impl Streams {
             node: listening,
             peer_host: node.host(),
         };
-        let accepted = Connection {
-            stream: Box::new(theirs),
-            local: peer,
-            peer: local,
-        };
+        let accepted = Connection::new(theirs, peer, local);
         binding.incoming.send(accepted).map_err(|_| refused())?;
         table.duplexes.push(Arc::downgrade(&duplex));
-        Ok(Connection {
-            stream: Box::new(End {
-                duplex,
-                end: 0,
-                node: node.clone(),
-                peer_host,
-            }),
-            local,
-            peer,
-        })
+        let ours = End {
+            duplex,
+            end: 0,
+            node: node.clone(),
+            peer_host,
+        };
+        Ok(Connection::new(ours, local, peer))
     }
 
     fn each_duplex(&self, mut visit: impl FnMut(&mut Duplex)) {

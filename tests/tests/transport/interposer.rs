@@ -86,7 +86,8 @@ impl<H: Host> Host for Contained<H> {
     }
 }
 
-impl Device for Hooked<dyn Device> {
+// SAFETY: every call goes to a device.
+unsafe impl Device for Hooked<dyn Device> {
     fn req_notify_cq(&self, cq: Cq, solicited_only: bool) -> Result<()> {
         (self.1)();
         self.0.req_notify_cq(cq, solicited_only)

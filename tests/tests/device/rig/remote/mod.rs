@@ -117,7 +117,8 @@ fn receives(requests: &[RecvRequest<'_>]) -> Vec<(u64, Vec<Sge>)> {
 /// client's.
 macro_rules! device {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)+ { $($rest:item)+ }) => {
-        impl Device for Peer {
+        // SAFETY: every call goes to a device in the other process.
+        unsafe impl Device for Peer {
             $(fn $name(&self, $($argument: $type),*) -> $result {
                 call!(self, $name $(, $argument)*)
             })+
