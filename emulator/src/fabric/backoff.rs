@@ -33,9 +33,14 @@ mod tests {
     fn waits_in_vain_become_rare_until_one_pays() {
         let mut backoff = Backoff::default();
         let mut waits = |has_paid| {
-            let tries =
-                (0..10_000).filter_map(|_| backoff.allows().then(|| backoff.record(has_paid)));
-            tries.count() as u32
+            let mut count = 0;
+            for _ in 0..10_000 {
+                if backoff.allows() {
+                    backoff.record(has_paid);
+                    count += 1;
+                }
+            }
+            count
         };
         assert!((1..50).contains(&waits(false)));
         assert!(waits(true) >= 10_000 - MOST_SKIPPED);

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use softverbs_device::GidType;
+use softverbs_device::{GidType, QpType};
 use softverbs_interleave::{model, spawn};
 
+use super::letterbox::Posted;
 use super::loopback::Loopback;
 use super::{Board, Member, Quota, Roster, SharedBoard};
 use crate::FindingKind;
 use crate::link::{Frame, Hop, Link, Slot};
 use crate::memory::Mapped;
 use crate::report::{Journal, Recorder};
+use crate::wire::{Class, Header, Opcode, Packet, Position};
 use crate::world::{Change, ChangeKind};
 
 /// Members join one after another, and none dies.
@@ -39,6 +41,72 @@ fn join(board: &SharedBoard) -> Arc<Member> {
     Arc::new(Member::join(board.clone(), Box::new(Immortals), 0, 1).unwrap())
 }
 
+fn frame(sender: &Member, receiver: &Member, header: Header) -> Frame<'static> {
+    let hop = Hop {
+        network: Default::default(),
+        kind: GidType::RoceV2,
+        global: true,
+        sl: 0,
+        from: 0,
+        to: 0,
+        sender: sender.slot,
+        receiver: receiver.slot,
+    };
+    Frame {
+        hop,
+        header,
+        payload_length: 0,
+        qp_number: 0,
+        lost: None,
+        corrupt_bit: None,
+    }
+}
+
+#[test]
+fn a_letter_is_seen_whole_or_its_reader_is_woken() {
+    model(|| {
+        let board = board();
+        let letterbox = &board.processes[0].letterbox;
+        letterbox.open();
+        let shared = board.clone();
+        let posting = spawn(move || shared.processes[0].letterbox.post(&[7; _]));
+        letterbox.close();
+        let seen = letterbox.peek();
+        assert!(seen.is_none_or(|letter| letter == [7; _]), "{seen:?}");
+        assert!(posting.join().unwrap() != Posted::WillBeSeen || seen.is_some());
+    });
+}
+
+#[test]
+fn letters_and_datagrams_arrive_in_the_order_sent() {
+    let board = board();
+    let (sender, receiver) = (join(&board), join(&board));
+    let [mut near, mut far] = [&sender, &receiver].map(|it| Loopback::bind(it.clone(), 1).unwrap());
+    let letterbox = &receiver.process().letterbox;
+    letterbox.open();
+    for acks in 0..16 {
+        let is_ack = |psn: u32| acks >> psn & 1 == 1;
+        for psn in 0..4 {
+            let class = [Class::ReadResponse, Class::Acknowledge][usize::from(is_ack(psn))];
+            let header = Header {
+                opcode: Opcode::new(QpType::Rc, class, Position::Only),
+                psn,
+                ..Header::default()
+            };
+            near.send(&frame(&sender, &receiver, header), 0, &mut |_| true);
+            near.flush();
+        }
+        assert_eq!(letterbox.peek().is_some(), acks > 0);
+        let mut arrived = Vec::new();
+        for _ in 0..2 {
+            far.receive(0, &mut |_, bytes| {
+                arrived.push(Packet::decode(bytes.unwrap()).unwrap().header.psn)
+            });
+        }
+        assert_eq!(arrived, [0, 1, 2, 3], "{acks:04b}");
+    }
+}
+
 #[test]
 fn a_receiver_never_takes_more_than_was_offered_and_ends_level() {
     model(|| {
@@ -47,24 +115,7 @@ fn a_receiver_never_takes_more_than_was_offered_and_ends_level() {
         let member = join(&board);
         let mut receiver = bind(member.clone());
         let senders = [join(&board), join(&board)].map(|sender| {
-            let hop = Hop {
-                network: Default::default(),
-                kind: GidType::RoceV2,
-                global: true,
-                sl: 0,
-                from: 0,
-                to: 0,
-                sender: sender.slot,
-                receiver: member.slot,
-            };
-            let frame = Frame {
-                hop,
-                header: Default::default(),
-                payload_length: 0,
-                qp_number: 0,
-                lost: None,
-                corrupt_bit: None,
-            };
+            let frame = frame(&sender, &member, Header::default());
             let mut link = bind(sender);
             spawn(move || {
                 link.send(&frame, 0, &mut |_| true);

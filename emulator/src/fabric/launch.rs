@@ -138,7 +138,11 @@ impl Launch {
             namespace,
         )
             .hash(&mut hasher);
-        let folder = runtime_dir().map_err(super::runtime::no_folder)?;
+        // A nested run stays on its parent's fabric, whatever its own temporary folder.
+        let folder = match launch.board.parent() {
+            Some(folder) => folder.to_owned(),
+            None => runtime_dir().map_err(super::runtime::no_folder)?,
+        };
         launch.board = folder.join(format!("fabric-{:016x}", hasher.finish()));
         Planned::new(launch, scenario)
     }

@@ -15,7 +15,6 @@ use super::loopback::Loopback;
 use super::progress::Progress;
 use crate::link::{Capture, Captured, Link};
 use crate::node::{Node, Site};
-use crate::scenario::HostSpec;
 use crate::time::{MICROSECOND, NEVER, Time, monotonic};
 use crate::world::PortId;
 
@@ -66,15 +65,21 @@ impl Site for Processes {
         let capture = (!self.captures.is_empty())
             .then(|| Capture::open(&self.captures))
             .transpose()?;
-        let ports_of =
-            |hosts: &[HostSpec]| hosts.iter().map(|host| host.devices.len() as PortId).sum();
-        let hosts = &node.scenario.hosts;
         let (sockets, inner): (_, Box<dyn Link>) = if let Some(adapter) = &self.adapter {
-            let port = ports_of(&hosts[..node.host()]);
-            let bare = Bare::bind(adapter, port, node.member.slot, node.recorder.clone())?;
+            let bare = Bare::bind(
+                adapter,
+                node.first_port,
+                node.member.slot,
+                node.recorder.clone(),
+            )?;
             (bare.sockets(), Box::new(bare))
         } else {
-            let loopback = Loopback::bind(node.member.clone(), ports_of(hosts))?;
+            let ports = node
+                .scenario
+                .hosts
+                .iter()
+                .map(|host| host.devices.len() as PortId);
+            let loopback = Loopback::bind(node.member.clone(), ports.sum())?;
             (vec![loopback.socket.clone() as _], Box::new(loopback))
         };
         let progress = Progress::start(Arc::downgrade(node), sockets)?;

@@ -88,9 +88,10 @@ impl Capture {
             let bytes = self.encoder.get_ref();
             self.files.retain(|mut file| {
                 let written = file.write_all(bytes);
-                written
-                    .inspect_err(|error| eprintln!("softverbs: capture stopped: {error}"))
-                    .is_ok()
+                if let Err(error) = &written {
+                    _ = writeln!(io::stderr(), "softverbs: capture stopped: {error}");
+                }
+                written.is_ok()
             });
         }
     }

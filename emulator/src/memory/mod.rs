@@ -205,3 +205,44 @@ impl Owned {
         }
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use rustix::mm::{MprotectFlags, mprotect};
+
+    use super::*;
+
+    #[test]
+    fn one_bad_page_anywhere_in_a_large_region_is_found() {
+        let (page, pages) = (rustix::param::page_size(), 64);
+        for bad in [0, 1, 31, 32, 62, 63] {
+            let owned = Owned::new(pages * page).unwrap();
+            let memory = owned.lend();
+            assert_eq!(memory.populate(true), Ok(()));
+            let protect = |flags| {
+                let start = memory.pointer().wrapping_add(bad * page);
+                // SAFETY: the page is part of a mapping that only this test uses.
+                unsafe { mprotect(start.cast(), page, flags) }.unwrap();
+                [false, true].map(|writable| memory.populate(writable).is_ok())
+            };
+            assert_eq!(protect(MprotectFlags::READ), [true, false], "{bad}");
+            assert_eq!(protect(MprotectFlags::empty()), [false, false], "{bad}");
+        }
+    }
+
+    #[test]
+    fn copies_of_every_length_move_those_bytes_alone() {
+        let (owned, source) = (
+            Owned::new(1024).unwrap(),
+            Vec::from_iter((1..=251).cycle().take(600)),
+        );
+        let (memory, mut read) = (owned.lend(), [0; 1024]);
+        for length in 0..source.len() {
+            let part = memory.part(3, length as u64).unwrap();
+            part.write(&source[..length]).unwrap();
+            memory.read(&mut read).unwrap();
+            assert_eq!(read[3..][..length], source[..length]);
+            assert!(read[3 + length..].iter().all(|&byte| byte == 0));
+        }
+    }
+}

@@ -86,7 +86,7 @@ pub(crate) struct Node {
     pub recorder: Arc<Recorder>,
     pub site: Box<dyn Site>,
     /// The port of the host's first device.
-    first_port: PortId,
+    pub first_port: PortId,
     birth: Birth,
     state: Mutex<State>,
     on_management: OnceLock<management::Handler>,

@@ -47,6 +47,21 @@ fn a_nested_run_moves_to_a_host_that_has_the_library() {
 }
 
 #[test]
+fn a_nested_run_with_another_temporary_folder_stays_on_the_fabric() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut nested = softverbs_run(&["--fault", "port-down host=a"]);
+    nested.args(["sh", "-c", r#"TMPDIR=$0 exec "$@""#]);
+    nested.arg(folder.path()).arg(softverbs());
+    nested.args([
+        "run",
+        "--",
+        "cat",
+        "/sys/class/infiniband/softverbs0/ports/1/state",
+    ]);
+    assert_eq!(output_of(&mut nested), "1: DOWN\n");
+}
+
+#[test]
 fn the_memlock_limit_is_the_scenarios() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("small.toml");
