@@ -107,6 +107,17 @@ impl Progress {
         self.last_poll.store(now, Relaxed);
     }
 
+    /// Leaves the time that `call` takes out of the gap since the last poll.
+    pub(super) fn between_polls(&self, call: &mut dyn FnMut()) {
+        let gap = self.since_last_poll(monotonic());
+        if gap >= POLLING_GAP {
+            return call();
+        }
+        self.polled(NEVER);
+        call();
+        self.polled(monotonic() - gap);
+    }
+
     /// Called with the node's lock held, as is the thread's planning of its sleep.
     pub(super) fn schedule(&self, deadline: Time, is_waiting: bool) {
         if deadline < self.wakes_at.load(Relaxed) || is_waiting && self.trusts_polls.load(Relaxed) {

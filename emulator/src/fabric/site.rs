@@ -122,6 +122,13 @@ impl Site for Processes {
             .store(if was_empty { due } else { NEVER }, Relaxed);
     }
 
+    fn between_polls(&self, call: &mut dyn FnMut()) {
+        match self.progress.get() {
+            Some(progress) => progress.between_polls(call),
+            None => call(),
+        }
+    }
+
     fn listen<'a>(
         &'a self,
         node: &'a Arc<Node>,

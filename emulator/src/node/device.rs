@@ -401,11 +401,13 @@ unsafe impl Device for EmulatedDevice {
     unsafe fn post_send(&self, qp: Qp, requests: &[SendRequest<'_>]) -> Result<(), PostError> {
         // SAFETY: our caller promises that inline data can be read during the call.
         let inline = |sge: &Sge| unsafe { Lent::new(sge.addr, sge.length.into()) };
-        self.post(
-            self.subject("ibv_post_send", Some(qp)),
-            requests,
-            |engine, request| engine.post_send(self.context, qp, request, inline),
-        )
+        let (subject, mut outcome) = (self.subject("ibv_post_send", Some(qp)), Ok(()));
+        self.node.site.between_polls(&mut || {
+            outcome = self.post(subject, requests, |engine, request| {
+                engine.post_send(self.context, qp, request, inline)
+            });
+        });
+        outcome
     }
 
     unsafe fn post_recv(&self, qp: Qp, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {

@@ -52,6 +52,11 @@ pub(crate) trait Site: Send + Sync {
     /// The program has driven the node by polling a queue, and found it empty or not.
     fn polled(&self, _was_empty: bool) {}
 
+    /// Runs a call that can take long to send, and that a program makes between its polls.
+    fn between_polls(&self, call: &mut dyn FnMut()) {
+        call();
+    }
+
     fn listen<'a>(
         &'a self,
         node: &'a Arc<Node>,
