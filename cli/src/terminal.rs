@@ -18,7 +18,7 @@ pub(crate) fn print(text: &str) -> miette::Result<()> {
     Ok(())
 }
 
-/// Whether [`print`] has found its reader gone, so that further results are of no use.
+/// Whether [`print()`] has found its reader gone, so that further results are of no use.
 pub(crate) fn is_unread() -> bool {
     IS_UNREAD.load(Relaxed)
 }
