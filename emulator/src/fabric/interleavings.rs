@@ -5,13 +5,14 @@ use std::sync::Arc;
 use softverbs_device::{GidType, QpType};
 use softverbs_interleave::{model, spawn};
 
-use super::letterbox::Posted;
+use super::letterbox::{Letter, Posted};
 use super::loopback::Loopback;
 use super::{Board, Member, Quota, Roster, SharedBoard};
 use crate::FindingKind;
 use crate::link::{Frame, Hop, Link, Slot};
 use crate::memory::Mapped;
 use crate::report::{Journal, Recorder};
+use crate::time::MILLISECOND;
 use crate::wire::{Class, Header, Opcode, Packet, Position};
 use crate::world::{Change, ChangeKind};
 
@@ -64,46 +65,62 @@ fn frame(sender: &Member, receiver: &Member, header: Header) -> Frame<'static> {
 
 #[test]
 fn a_letter_is_seen_whole_or_its_reader_is_woken() {
+    const LETTER: Letter = Letter {
+        sent_at: 1,
+        words: [7; _],
+    };
     model(|| {
         let board = board();
         let letterbox = &board.processes[0].letterbox;
         letterbox.open();
         let shared = board.clone();
-        let posting = spawn(move || shared.processes[0].letterbox.post(&[7; _]));
+        let posting = spawn(move || shared.processes[0].letterbox.post(&LETTER));
         letterbox.close();
         let seen = letterbox.peek();
-        assert!(seen.is_none_or(|letter| letter == [7; _]), "{seen:?}");
+        assert!(seen.is_none_or(|letter| letter == LETTER), "{seen:?}");
         assert!(posting.join().unwrap() != Posted::WillBeSeen || seen.is_some());
     });
 }
 
 #[test]
-fn letters_and_datagrams_arrive_in_the_order_sent() {
+fn a_sleeper_gets_letters_and_datagrams_in_the_order_sent() {
+    const PACKETS: u32 = 6;
     let board = board();
     let (sender, receiver) = (join(&board), join(&board));
     let [mut near, mut far] = [&sender, &receiver].map(|it| Loopback::bind(it.clone(), 1).unwrap());
     let letterbox = &receiver.process().letterbox;
-    letterbox.open();
-    for acks in 0..16 {
-        let is_ack = |psn: u32| acks >> psn & 1 == 1;
-        for psn in 0..4 {
-            let class = [Class::ReadResponse, Class::Acknowledge][usize::from(is_ack(psn))];
-            let header = Header {
-                opcode: Opcode::new(QpType::Rc, class, Position::Only),
-                psn,
-                ..Header::default()
-            };
-            near.send(&frame(&sender, &receiver, header), 0, &mut |_| true);
-            near.flush();
+    let mut now = 0;
+    for count in 1..=PACKETS {
+        for acks in 0..1 << count {
+            letterbox.open();
+            for psn in 0..count {
+                let header = Header {
+                    opcode: Opcode::new(
+                        QpType::Rc,
+                        [Class::ReadResponse, Class::Acknowledge][acks >> psn & 1],
+                        Position::Only,
+                    ),
+                    psn,
+                    ..Header::default()
+                };
+                near.send(&frame(&sender, &receiver, header), 0, &mut |_| true);
+                near.flush();
+            }
+            assert_eq!(letterbox.peek().is_some(), acks > 0);
+            letterbox.close();
+            let mut arrived = Vec::new();
+            // As the progress thread does: one look, and more only while the socket is readable.
+            loop {
+                now += MILLISECOND;
+                far.receive(now, &mut |_, bytes| {
+                    arrived.push(Packet::decode(bytes.unwrap()).unwrap().header.psn)
+                });
+                if far.socket.peek(&mut [0]).is_err() {
+                    break;
+                }
+            }
+            assert_eq!(arrived, Vec::from_iter(0..count), "{acks:b}");
         }
-        assert_eq!(letterbox.peek().is_some(), acks > 0);
-        let mut arrived = Vec::new();
-        for _ in 0..2 {
-            far.receive(0, &mut |_, bytes| {
-                arrived.push(Packet::decode(bytes.unwrap()).unwrap().header.psn)
-            });
-        }
-        assert_eq!(arrived, [0, 1, 2, 3], "{acks:04b}");
     }
 }
 

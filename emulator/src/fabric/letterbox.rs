@@ -12,6 +12,7 @@ use softverbs_interleave::{AtomicU32, AtomicU64};
 use zerocopy::FromBytes;
 
 use super::envelope::ENVELOPE;
+use crate::time::Time;
 
 /// Its owner will look soon without being woken.
 const OPEN: u32 = 1;
@@ -22,8 +23,12 @@ const FULL: u32 = 4;
 /// An ACK has 20 bytes.
 const WORDS: usize = (ENVELOPE + 20).div_ceil(8);
 
-/// An ACK in its envelope.
-pub(super) type Letter = [u64; WORDS];
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Letter {
+    pub sent_at: Time,
+    /// An ACK in its envelope.
+    pub words: [u64; WORDS],
+}
 
 /// What came of leaving a letter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +43,7 @@ pub(super) enum Posted {
 #[repr(C, align(128))]
 pub(super) struct Letterbox {
     state: AtomicU32,
+    sent_at: AtomicU64,
     words: [AtomicU64; WORDS],
 }
 
@@ -64,7 +70,8 @@ impl Letterbox {
         if claim.is_err() {
             return Posted::Refused;
         }
-        for (cell, &word) in self.words.iter().zip(letter) {
+        self.sent_at.store(letter.sent_at, Relaxed);
+        for (cell, word) in self.words.iter().zip(letter.words) {
             cell.store(word, Relaxed);
         }
         match self.state.fetch_or(FULL, AcqRel) & OPEN {
@@ -75,7 +82,10 @@ impl Letterbox {
 
     pub(super) fn peek(&self) -> Option<Letter> {
         let is_full = self.state.load(Acquire) & FULL != 0;
-        is_full.then(|| self.words.each_ref().map(|cell| cell.load(Relaxed)))
+        is_full.then(|| Letter {
+            sent_at: self.sent_at.load(Relaxed),
+            words: self.words.each_ref().map(|cell| cell.load(Relaxed)),
+        })
     }
 
     pub(super) fn empty(&self) {

@@ -28,9 +28,10 @@ impl Linger {
     }
 
     /// Whether an ACK that nothing has followed yet is to wait.
-    pub(super) fn holds(&mut self, now: Time) -> bool {
-        if self.until.is_none() && self.has_seen_write && self.backoff.allows() {
-            self.until = Some(now + LONGEST);
+    pub(super) fn holds(&mut self, sent_at: Time, now: Time) -> bool {
+        let end = sent_at.saturating_add(LONGEST);
+        if self.until.is_none() && self.has_seen_write && now < end && self.backoff.allows() {
+            self.until = Some(end);
         }
         if self.until.take_if(|until| now >= *until).is_some() {
             self.backoff.record(false);
@@ -60,9 +61,10 @@ mod tests {
     fn only_an_exchange_of_writes_holds_an_ack() {
         let mut linger = Linger::default();
         linger.on_packet(&packet(Class::Send));
-        assert!(!linger.holds(0));
+        assert!(!linger.holds(0, 0));
         linger.on_packet(&packet(Class::Write));
-        assert!(linger.holds(0) && linger.holds(LONGEST - 1));
-        assert!(!linger.holds(LONGEST));
+        assert!(!linger.holds(0, LONGEST), "it is late already");
+        assert!(linger.holds(0, 1) && linger.holds(0, LONGEST - 1));
+        assert!(!linger.holds(0, LONGEST));
     }
 }

@@ -53,8 +53,8 @@ struct Batch {
     stride: usize,
     count: usize,
     end: usize,
-    /// Its last packet is an ACK with no complaint and no data.
-    ends_in_ack: bool,
+    /// When its last packet was sent, if that is an ACK with no complaint and no data.
+    ack_sent_at: Option<Time>,
 }
 
 impl Batch {
@@ -168,7 +168,7 @@ impl Loopback {
                 stride: 0,
                 count: 0,
                 end: 0,
-                ends_in_ack: false,
+                ack_sent_at: None,
             },
             inbox: DatagramBuffer::new(),
             stalls: FxHashMap::default(),
@@ -202,7 +202,7 @@ impl Loopback {
     fn deliver_letter(&mut self, letter: &Letter, deliver: Deliver<'_>) {
         self.member.process().letterbox.empty();
         self.linger.on_ack_shown();
-        self.unpack(letter.as_bytes(), deliver);
+        self.unpack(letter.words.as_bytes(), deliver);
     }
 
     /// Reads one datagram, or else a letter. Gives whether more may be waiting.
@@ -218,14 +218,16 @@ impl Loopback {
                 self.expected_until = now + LONGEST_SEND;
             }
             let may_linger = process.letterbox.is_open() && !self.is_hurried;
-            if let Some(letter) = letter.filter(|_| !(may_linger && self.linger.holds(now))) {
+            if let Some(letter) = letter
+                && !(may_linger && self.linger.holds(letter.sent_at, now))
+            {
                 self.deliver_letter(&letter, deliver);
             }
             return false;
         };
         self.expected_until = 0;
         let is_earlier =
-            |it: &Letter| position_of(it.as_bytes()) <= position_of(&self.inbox[..length]);
+            |it: &Letter| position_of(it.words.as_bytes()) <= position_of(&self.inbox[..length]);
         if let Some(letter) = process.letterbox.peek().filter(is_earlier) {
             self.deliver_letter(&letter, deliver);
         }
@@ -283,7 +285,7 @@ impl Link for Loopback {
         }
     }
 
-    fn send(&mut self, frame: &Frame<'_>, _now: Time, fill: Fill<'_>) -> bool {
+    fn send(&mut self, frame: &Frame<'_>, now: Time, fill: Fill<'_>) -> bool {
         if frame.lost.is_some() {
             return true;
         }
@@ -304,8 +306,9 @@ impl Link for Loopback {
         let written = frame.write(packet, fill);
         if written {
             (batch.count, batch.end) = (batch.count + 1, start + ENVELOPE + length);
-            batch.ends_in_ack = frame.header.opcode.class() == Class::Acknowledge
+            let is_ack = frame.header.opcode.class() == Class::Acknowledge
                 && matches!(frame.header.syndrome, Syndrome::Ack { .. });
+            batch.ack_sent_at = is_ack.then_some(now);
         }
         written
     }
@@ -324,10 +327,10 @@ impl Link for Loopback {
         else {
             return;
         };
-        if count == 1 && batch.ends_in_ack {
+        if let (1, Some(sent_at)) = (count, batch.ack_sent_at) {
             batch.stamp(process.offered(), 0);
-            let (letter, _) = Letter::read_from_prefix(&batch.bytes).expect("a batch is larger");
-            match process.letterbox.post(&letter) {
+            let (words, _) = FromBytes::read_from_prefix(&batch.bytes).expect("a batch is larger");
+            match process.letterbox.post(&Letter { sent_at, words }) {
                 Posted::WillBeSeen => return,
                 Posted::Late => return nudge(&self.socket, &self.member, batch.receiver),
                 Posted::Refused => {}
@@ -356,7 +359,13 @@ impl Link for Loopback {
             return false;
         }
         self.read_at = now;
-        (0..DATAGRAMS_PER_ROUND).all(|_| self.receive_one(now, deliver))
+        let has_more = (0..DATAGRAMS_PER_ROUND).all(|_| self.receive_one(now, deliver));
+        let letterbox = &self.member.process().letterbox;
+        if has_more && !letterbox.is_open() && letterbox.peek().is_some() {
+            // It may be all that is left, and only the socket wakes us.
+            self.nudge(self.member.slot);
+        }
+        has_more
     }
 
     fn set_hurry(&mut self, is_hurried: bool) {
